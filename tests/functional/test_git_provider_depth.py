@@ -97,6 +97,20 @@ def test_many_refs_and_merges_of_old_work_bring_no_old_history(scratch, repo, tr
     assert commits_in(files.cache).isdisjoint([repo.first, repo.second])
 
 
+def test_over_a_thousand_new_refs_at_once_bring_no_old_history(scratch, repo):
+    """So many are asked for by pattern, not by name."""
+    with served(scratch, "git") as (url, _):
+        files = Files(scratch, [remote(url, depth=1)])
+        skipped, tip = repo.commit({"a": "4"}), repo.commit({"a": "5"})
+        branches = {f"b{number}" for number in range(1001)}
+        script = "".join(f"create refs/heads/{name} {tip}\n" for name in branches)
+        plumb(repo, "update-ref", "--stdin", stdin=script.encode())
+        files.update()
+    assert set(files.envs()) == {"base", *branches}
+    assert files.read("a", "b1000") == b"5"
+    assert commits_in(files.cache).isdisjoint([repo.first, repo.second, skipped])
+
+
 def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
     dice = random.Random(2)
     for number in range(25):

@@ -2,8 +2,8 @@
 SALTS ?= 3006.6 3006 3007 3008
 # What pytest runs for each of them, such as: make pytest TESTS='tests/unit -k config'
 TESTS ?= tests/unit tests/functional tests/integration
-# How many Salts `make test` tests at once.
-JOBS ?= 4
+# How many suites `make test` runs at once. Each mostly waits, so two cores carry five.
+JOBS ?= 5
 # The one version that has every fault.
 DEMO_SALT ?= 3006.6
 # What `make wheel` builds for.
@@ -20,28 +20,34 @@ ENVS ?= $(BUILD)/envs
 TOOLS := $(ENVS)/tools
 # Like onedir's extras folder: a plain folder on sys.path. One abi3 build serves every Python.
 EXTRAS := $(BUILD)/extras
-# The same, with the wheel from dist/.
-SHIPPED := $(BUILD)/shipped
+# The same, with the debug build.
+DEBUG := $(BUILD)/debug
 ARCH := $(shell uname -m)
 # What another compiler, linker and C library could break: the wrappers that make a fork safe,
 # libzmq's macros, unwinding, threads and signals, and each C library's way to the network.
-WHEEL_TESTS := tests/unit/test_native.py tests/unit/test_codec.py \
+DEBUG_TESTS := tests/unit/test_native.py tests/unit/test_codec.py \
 	tests/functional/request_client/test_fork.py tests/functional/request_client/test_options.py \
 	tests/functional/test_inotify_beacon.py tests/functional/test_git_provider_network.py
 
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
+# Or cargo would look for make's job server, which make does not hand it, and warn.
+export CARGO_MAKEFLAGS :=
 export PATH := $(TOOLS)/bin:$(PATH)
 # Without cached bytecode, compiling Salt is most of the tests' work.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo bench soak lint format wheel extras system system-for-tests
-.PHONY: cargo-test pytest mixed-test wheel-test soak-test install-test
+.PHONY: test demo bench soak lint format wheel extras debug system system-for-tests
+.PHONY: beside-the-wheel cargo-test debug-test pytest mixed-test install-test soak-test
 
-# The builds come first, so that no daemon under test waits for a compiler.
-test: system-for-tests lint cargo-test wheel-$(ARCH)
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going mixed-test pytest wheel-test
-	$(MAKE) --jobs=2 --output-sync --keep-going soak-test
-	$(MAKE) install-test
+# The builds come first, so that no daemon under test waits for them. Then the longest suites
+# start first, so that no core idles at the end.
+test: system-for-tests $(TOOLS)/.done
+	$(MAKE) --jobs extras beside-the-wheel
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going pytest mixed-test install-test soak-test
+
+# What needs no wheel. Its light end runs while the wheel's last steps use only one core.
+beside-the-wheel:
+	$(MAKE) --jobs=1 cargo-test lint $(SALTS:%=$(ENVS)/%/.done) debug-test
 
 demo: extras $(ENVS)/$(DEMO_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/$(DEMO_SALT)/bin/python -m tests.faults
@@ -50,13 +56,13 @@ bench: extras $(ENVS)/bench/.done
 	@ci/check-system bench
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/bench/bin/python -m tests.bench $(BENCH)
 
-lint: extras
+lint: debug
 	cargo fmt --check
-	cargo clippy --release --locked --all-targets --all-features -- -D warnings
+	cargo clippy --locked --all-targets --all-features -- -D warnings
 	ruff format --check
 	ruff check
 	mypy
-	PYTHONPATH=$(EXTRAS) stubtest --mypy-config-file pyproject.toml saltext.hotpath._native
+	PYTHONPATH=$(DEBUG) stubtest --mypy-config-file pyproject.toml saltext.hotpath._native
 	python ci/notices.py | diff --brief - THIRD-PARTY-NOTICES.txt
 	actionlint=$$(ci/find-program actionlint) && "$$actionlint" .github/workflows/*.yml
 
@@ -67,7 +73,7 @@ format: $(TOOLS)/.done
 	python ci/notices.py > THIRD-PARTY-NOTICES.txt
 
 cargo-test:
-	cargo test --release --locked
+	cargo test --locked
 
 pytest: $(SALTS:%=pytest-%)
 
@@ -78,12 +84,11 @@ mixed-test: extras $(ENVS)/3006.6/.done $(ENVS)/3006/.done $(ENVS)/3007/.done $(
 	PYTHONPATH=$(EXTRAS) $(ENVS)/3008/bin/python -m pytest tests/mixed
 	PYTHONPATH=$(EXTRAS) $(ENVS)/3006.6/bin/python -m pytest tests/mixed/test_switching.py
 
-install-test: extras wheel-$(ARCH) $(ENVS)/3006.6/.done $(ENVS)/3008/.done
+install-test: extras debug $(ENVS)/3006.6/.done $(ENVS)/3008/.done
 	PYTHONPATH=$(EXTRAS) $(ENVS)/3008/bin/python -m pytest tests/install
 
-wheel-test: wheel-$(ARCH) $(ENVS)/3006.6/.done
-	$(call unpack,dist/*_$(ARCH).whl,$(SHIPPED))
-	PYTHONPATH=$(SHIPPED) $(ENVS)/3006.6/bin/python -m pytest $(WHEEL_TESTS)
+debug-test: debug $(ENVS)/3006.6/.done
+	PYTHONPATH=$(DEBUG) $(ENVS)/3006.6/bin/python -m pytest $(DEBUG_TESTS)
 
 soak: extras $(ENVS)/$(SOAK_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) exec $(ENVS)/$(SOAK_SALT)/bin/python -m tests.soak \
@@ -106,10 +111,12 @@ wheel: system
 		if ci/check-target $$arch; then $(MAKE) wheel-$$arch || exit; fi; \
 	done
 
-# A wheel reaches dist/ only once it has passed the check.
+# A wheel reaches dist/ only once it has passed the check. Unless it is told where zig is, maturin
+# starts a Python for each C file.
 wheel-%: system $(TOOLS)/.done
 	@ci/check-target $*
 	rm -rf $(BUILD)/$@ dist/*_$*.whl
+	CARGO_ZIGBUILD_ZIG_COMMAND=$$(echo $(TOOLS)/lib/*/site-packages/ziglang/zig) \
 	CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/manylinux maturin build --release --zig \
 		--compatibility manylinux2014 --target $*-unknown-linux-gnu \
 		--interpreter $(TOOLS)/bin/python --out $(BUILD)/$@
@@ -117,11 +124,14 @@ wheel-%: system $(TOOLS)/.done
 	mkdir -p dist
 	mv $(BUILD)/$@/*.whl dist/
 
-# The quick build, with this machine's compiler and for its glibc.
-extras: system $(TOOLS)/.done
-	rm -rf $(BUILD)/native
-	maturin build --release --interpreter $(TOOLS)/bin/python --out $(BUILD)/native
-	$(call unpack,$(BUILD)/native/*.whl,$(EXTRAS))
+extras: wheel-$(ARCH)
+	$(call unpack,dist/*_$(ARCH).whl,$(EXTRAS))
+
+# With this machine's compiler and for its glibc, as in an install from source.
+debug: system $(TOOLS)/.done
+	rm -rf $(DEBUG)-wheel
+	maturin build --interpreter $(TOOLS)/bin/python --out $(DEBUG)-wheel
+	$(call unpack,$(DEBUG)-wheel/*.whl,$(DEBUG))
 
 unpack = rm -rf $2 && uv pip install --quiet --no-cache --python $(TOOLS) --target $2 $1
 

@@ -12,8 +12,13 @@ from tests.install.wheels import PROJECT, neighbour, shipped
 from tests.support.daemons import Minion
 from tests.support.git import git
 
-#: Without the copy of the package that the other tests use.
-ENV = {**os.environ, "PYTHONPATH": ""}
+ENV = {
+    **os.environ,
+    # Without the copy of the package that the other tests use.
+    "PYTHONPATH": "",
+    # A build from source then finds the libraries that `make debug` left in CARGO_TARGET_DIR.
+    "MATURIN_PEP517_ARGS": "--profile=dev",
+}
 
 pytestmark = pytest.mark.timeout(1800)
 

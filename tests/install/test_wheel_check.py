@@ -24,9 +24,9 @@ def test_the_shipped_wheel_passes():
     assert verdict(shipped()) is None
 
 
-def test_the_native_wheel_fails_even_under_that_name(scratch):
-    (native,) = PROJECT.glob(".build/native/*.whl")
-    faults = verdict(shutil.copy(native, scratch / shipped().name))
+def test_a_wheel_from_this_machines_compiler_fails_even_under_that_name(scratch):
+    (debug,) = PROJECT.glob(".build/debug-wheel/*.whl")
+    faults = verdict(shutil.copy(debug, scratch / shipped().name))
     assert "needs libstdc++.so.6" in faults
     assert "versions that glibc 2.17 lacks" in faults
 

@@ -164,9 +164,12 @@ def channel_to(peer):
 
 
 def connections_to(port):
-    """Return this process's TCP connections to `port`."""
+    """Return this process's TCP connections to `port` of 127.0.0.1.
+
+    The port alone would not do: a client on another address can draw the same number for its own.
+    """
     process = psutil.Process()
-    return [each for each in process.net_connections("tcp") if each.raddr[1:] == (port,)]
+    return [each for each in process.net_connections("tcp") if each.raddr == ("127.0.0.1", port)]
 
 
 def descriptors():

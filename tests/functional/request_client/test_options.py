@@ -58,6 +58,12 @@ def test_source_address_and_port(loop, peer, with_uri, ip, fixed):
     assert connection.laddr == (ip or "127.0.0.1", port or connection.laddr.port)
 
 
+def test_the_masters_port_number_as_the_source_on_another_address(loop, peer):
+    client = loop.client(peer.uri, source_ip="127.0.0.7", source_ret_port=peer.port)
+    loop.run(client.send, "load")
+    assert [it.laddr.ip for it in connections_to(peer.port)] == ["127.0.0.7"]
+
+
 def test_an_unusable_source_address_is_reported(loop, peer, caplog):
     assert loop.run(loop.client(peer.uri, source_ip="[::1]").send, "load") == "load"
     assert "Ignoring the source address '::1'" in caplog.text

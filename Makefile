@@ -2,7 +2,7 @@
 SALTS ?= 3006.6 3006 3007 3008
 # What pytest runs for each of them, such as: make pytest TESTS='tests/unit -k config'
 TESTS ?= tests/unit tests/functional tests/integration
-# How many suites `make test` runs at once. Each mostly waits, so two cores carry five.
+# How many suites `make test` runs at once. Two cores carry five.
 JOBS ?= 5
 # The one version that has every fault.
 DEMO_SALT ?= 3006.6
@@ -39,11 +39,11 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test demo bench soak lint format wheel extras debug system system-for-tests
 .PHONY: beside-the-wheel cargo-test debug-test pytest mixed-test install-test soak-test
 
-# The builds come first, so that no daemon under test waits for them. Then the longest suites
-# start first, so that no core idles at the end.
+# The builds come first, so that no daemon under test waits for them. Of the suites, those that
+# mostly wait start first, so that no core idles at the end.
 test: system-for-tests $(TOOLS)/.done
 	$(MAKE) --jobs extras beside-the-wheel
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going pytest mixed-test install-test soak-test
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going pytest soak-test mixed-test install-test
 
 # What needs no wheel. Its light end runs while the wheel's last steps use only one core.
 beside-the-wheel:

@@ -35,6 +35,8 @@ export CARGO_MAKEFLAGS :=
 export PATH := $(TOOLS)/bin:$(PATH)
 # Without cached bytecode, compiling Salt is most of the tests' work.
 unexport PYTHONDONTWRITEBYTECODE
+# $(call pytest,PACKAGE,SALT). Each of Salt's loaders lists every __pycache__, so we make none.
+pytest = PYTHONPATH=$1 PYTHONPYCACHEPREFIX=$(BUILD)/bytecode $(ENVS)/$2/bin/python -m pytest
 
 .PHONY: test demo bench soak lint format wheel extras debug system system-for-tests
 .PHONY: beside-the-wheel cargo-test debug-test pytest mixed-test install-test soak-test
@@ -43,7 +45,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # mostly wait start first, so that no core idles at the end.
 test: system-for-tests $(TOOLS)/.done
 	$(MAKE) --jobs extras beside-the-wheel
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going pytest soak-test mixed-test install-test
+	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going --old-file=extras --old-file=debug \
+		pytest soak-test mixed-test install-test
 
 # What needs no wheel. Its light end runs while the wheel's last steps use only one core.
 beside-the-wheel:
@@ -78,17 +81,17 @@ cargo-test:
 pytest: $(SALTS:%=pytest-%)
 
 pytest-%: extras $(ENVS)/%/.done
-	PYTHONPATH=$(EXTRAS) $(ENVS)/$*/bin/python -m pytest $(TESTS)
+	$(call pytest,$(EXTRAS),$*) $(TESTS)
 
 mixed-test: extras $(ENVS)/3006.6/.done $(ENVS)/3006/.done $(ENVS)/3007/.done $(ENVS)/3008/.done
-	PYTHONPATH=$(EXTRAS) $(ENVS)/3008/bin/python -m pytest tests/mixed
-	PYTHONPATH=$(EXTRAS) $(ENVS)/3006.6/bin/python -m pytest tests/mixed/test_switching.py
+	$(call pytest,$(EXTRAS),3008) tests/mixed
+	$(call pytest,$(EXTRAS),3006.6) tests/mixed/test_switching.py
 
 install-test: extras debug $(ENVS)/3006.6/.done $(ENVS)/3008/.done
-	PYTHONPATH=$(EXTRAS) $(ENVS)/3008/bin/python -m pytest tests/install
+	$(call pytest,$(EXTRAS),3008) tests/install
 
 debug-test: debug $(ENVS)/3006.6/.done
-	PYTHONPATH=$(DEBUG) $(ENVS)/3006.6/bin/python -m pytest $(DEBUG_TESTS)
+	$(call pytest,$(DEBUG),3006.6) $(DEBUG_TESTS)
 
 soak: extras $(ENVS)/$(SOAK_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) exec $(ENVS)/$(SOAK_SALT)/bin/python -m tests.soak \
@@ -112,10 +115,11 @@ wheel: system
 	done
 
 # A wheel reaches dist/ only once it has passed the check. Unless it is told where zig is, maturin
-# starts a Python for each C file.
+# starts a Python for each C file. Unless it gets -g0, zig writes debug symbols, only to strip them.
 wheel-%: system $(TOOLS)/.done
 	@ci/check-target $*
 	rm -rf $(BUILD)/$@ dist/*_$*.whl
+	OPENSSL_NO_VENDOR=0 CFLAGS="-g0 $$CFLAGS" CXXFLAGS="-g0 $$CXXFLAGS" \
 	CARGO_ZIGBUILD_ZIG_COMMAND=$$(echo $(TOOLS)/lib/*/site-packages/ziglang/zig) \
 	CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/manylinux maturin build --release --zig \
 		--compatibility manylinux2014 --target $*-unknown-linux-gnu \

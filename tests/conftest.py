@@ -4,11 +4,15 @@ import gc
 import pytest
 import salt._logging
 
-from tests.support.daemons import Master, scratch_folder
+from tests.support.daemons import Master, Node, scratch_folder
 
 # Importing Salt installs a handler that hoards each record, to write it to a closed stream at exit.
 atexit.unregister(salt._logging.get_temp_handler().flush)
 salt._logging.shutdown_temp_handler()
+
+# The zfs grains run `man`. Collecting grains again and again is half the work of a master's start.
+Node.shortcuts = {"disable_grains": ["zfs"]}
+Master.shortcuts = {**Node.shortcuts, "grains_cache": True, "grains_cache_expiration": 24 * 3600}
 
 
 def pytest_configure(config):

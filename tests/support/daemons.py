@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import MappingProxyType
 
 import psutil
 import salt.client
@@ -35,6 +36,8 @@ class Node:
     program = None
     #: The folder of the Salt to run.
     bin = BIN
+    #: Config that only saves work. Benchmarks leave it empty, to measure Salt as it comes.
+    shortcuts = MappingProxyType({})
 
     def __init__(self, root, config, env=None):
         self.root = Path(root)
@@ -58,6 +61,7 @@ class Node:
                 "enable_gpu_grains": False,
                 "winrepo_remotes": [],
                 "winrepo_remotes_ng": [],
+                **self.shortcuts,
                 **config,
             }
         )

@@ -76,11 +76,30 @@ def test_it_works_as_typed(ticker, watched, suffix, options):
     assert ("IN_MODIFY", "site.conf") in minion.changes()
 
 
-def test_settings_may_share_one_list_item(ticker, watched):
-    minion = ticker({"inotify": [{"files": {str(watched): {"mask": ["create"]}}, "interval": 1}]})
+@pytest.mark.parametrize(
+    ("module", "together"),
+    [
+        ("inotify", "interval disable_during_state_run"),
+        ("inotify", "interval files"),
+        ("inotify", "enabled files"),
+        ("hotpath_inotify", "enabled beacon_module"),
+        ("hotpath_inotify", "beacon_module files enabled interval disable_during_state_run"),
+    ],
+)
+def test_settings_may_share_one_list_item(ticker, watched, module, together):
+    settings = {
+        "beacon_module": module,
+        "files": {str(watched): {"mask": ["create"]}},
+        "enabled": True,
+        "interval": 1,
+        "disable_during_state_run": True,
+    }
+    shared = {key: settings.pop(key) for key in together.split()}
+    minion = ticker({"named": [shared, *({key: it} for key, it in settings.items())]})
     minion.tick()
-    (watched / "f").touch()
-    assert minion.changes() == [("IN_CREATE", "f")]
+    for name in "ab":
+        (watched / name).touch()
+        assert minion.changes() == [("IN_CREATE", name)]
 
 
 def test_coalesce_under_a_path_is_for_that_path(ticker, watched):

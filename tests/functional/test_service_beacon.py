@@ -48,6 +48,13 @@ def test_the_events_are_stocks(watch, services, options):
         assert repr(ours.tick()) == expected
 
 
+def test_settings_may_share_one_list_item(ticker):
+    settings = {"beacon_module": "service", "services": {"web": {}}, "enabled": True}
+    settings.update(interval=1, disable_during_state_run=True)
+    minion = ticker({"named": [settings]}, functions={"service.status": lambda _: True})
+    assert [states(minion) for _ in range(3)] == [[], [("web", True)], [("web", True)]]
+
+
 def test_what_stock_refuses_is_refused_in_its_words(watch):
     stock, ours = (watch({}, hotpath=on).salt.beacons["service.validate"] for on in (False, True))
     for config in [{}, [{}], [{"services": ["web"]}], [{"services": {"web": None}}]]:

@@ -1,6 +1,7 @@
-"""The settings that Salt reads for every beacon, when they are in quotes.
+"""The settings that Salt reads for every beacon, when they are in quotes or share a list item.
 
 Salt takes ``"false"`` for true, and ``interval: "5"`` stops all of its beacons with a TypeError.
+Once it has read such a setting it deletes the whole item, for ``enabled`` from the live config.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ from saltext.hotpath.config import as_bool
 _SWITCHES = ("enabled", "run_once", "disable_during_state_run")
 
 
-def unquoted(config: Any, names: Iterable[str]) -> Any:
+def as_meant(config: Any, names: Iterable[str]) -> Any:
     """Return `config` as its author meant it for the beacons `names`: itself, if that is so."""
-    meant = {name: [_item(item) for item in config[name]] for name in names}
+    meant = {name: _one_key_each(config[name]) for name in names}
     changed = {name: items for name, items in meant.items() if items != config[name]}
     return {**config, **changed} if changed else config
 
@@ -32,10 +33,14 @@ def fault(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _item(item: Any) -> Any:
-    if not isinstance(item, Mapping):
-        return item
-    return {key: _value(key, value) for key, value in item.items()}
+def _one_key_each(items: list[Any]) -> list[Any]:
+    split = []
+    for item in items:
+        if isinstance(item, Mapping):
+            split += [{key: _value(key, value)} for key, value in item.items()]
+        else:
+            split.append(item)
+    return split
 
 
 def _value(key: object, value: object) -> object:

@@ -106,18 +106,20 @@ def _with_stock_modules(config: Any, modules: dict[str, str]) -> dict[str, Any]:
 def _tick(beacons: Any, config: Any, modules: dict[str, str], run_stock: Any) -> Any:
     from saltext.hotpath._beacons import roster as rosters
     from saltext.hotpath._beacons.base import merged
-    from saltext.hotpath._beacons.quoting import unquoted
+    from saltext.hotpath._beacons.quoting import as_meant
 
-    config = unquoted(config, modules)
-    wanted = {}
+    kinds = {}
     for name, module in modules.items():
         function = beacons.beacons.get(f"{module}.beacon")
         # An operator's own module of that name has no such class.
-        kind = function and function.__globals__.get("HotpathBeacon")
-        if kind:
-            settings = merged(config[name])
-            is_enabled = bool(config.get("enabled", True) and settings.get("enabled", True))
-            wanted[name] = rosters.Wanted(kind, module, settings, is_enabled)
+        if kind := function and function.__globals__.get("HotpathBeacon"):
+            kinds[name] = kind
+    config = as_meant(config, kinds)
+    wanted = {}
+    for name, kind in kinds.items():
+        settings = merged(config[name])
+        is_enabled = bool(config.get("enabled", True) and settings.get("enabled", True))
+        wanted[name] = rosters.Wanted(kind, modules[name], settings, is_enabled)
 
     roster = rosters.of(beacons.opts)
     with roster.tick(wanted, beacons.opts):

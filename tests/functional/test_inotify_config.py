@@ -8,6 +8,8 @@ import subprocess
 import pytest
 import yaml
 
+from saltext.hotpath._beacons import roster
+
 PREFIX = "Configuration for inotify beacon "
 
 
@@ -34,27 +36,53 @@ def test_what_stock_refuses_is_refused_in_its_words(ticker):
         files("/etc", recurse=1),
         files("/etc", mask=2),
         files("/etc", mask=["modify", "changed"]),
+        [{"files": {"/etc": {"mask": ["modify"]}, "odd": {"mask": ["changed"]}}}],
     ]:
         assert not stock(config)[0]
         assert ours(config) == stock(config)
     assert ours(files("/etc", mask=["modify"])) == stock(files("/etc", mask=["modify"]))
 
 
-def test_a_fault_that_stock_misses_is_named(ticker):
+ODD_PATHS = [
+    ("w/", {}, '"w/", which is not absolute'),
+    ("~/notes", {}, '"~/notes", which is not absolute'),
+    (404, {}, '"404", which is not absolute'),
+    ("/srv/**/*.conf", {}, "use recurse"),
+    ("/a\0b", {}, "NUL"),
+    ("/a" * 3000, {}, "6000 bytes"),
+    ("/no/a", {"exclude": [{"*.swp": {"regex": True}}]}, "'*.swp', which is not a valid"),
+    ("/no/b", {"exclude": [{"(?a)(?u)": {"regex": True}}]}, "'(?a)(?u)', which is not a valid"),
+    ("/no/c", {"exclude": [["*.swp"]]}, "a list inside the list"),
+    ("/no/d", {"exclude": ["\udce9"]}, "not Unicode"),
+]
+
+
+def test_a_fault_that_stock_misses_is_named_if_no_path_is_left(ticker):
     validate = validator(ticker)
-    for config, named in [
-        (files("w/"), '"w/", which is not absolute'),
-        (files("~/notes"), '"~/notes", which is not absolute'),
-        (files("/srv/**/*.conf"), "use recurse"),
-        (files("/a\0b"), "NUL"),
-        (files("/a" * 3000), "6000 bytes"),
-        (files("/etc", mask="changed"), "invalid mask option changed."),
-        (files("/etc", exclude=[{"*.swp": {"regex": True}}]), "'*.swp', which is not a valid"),
-    ]:
-        is_valid, message = validate(config)
+    for path, options, named in [*ODD_PATHS, ("/etc", {"mask": "changed"}, "option changed.")]:
+        is_valid, message = validate([{"files": {path: options}}])
         assert not is_valid
         assert message.startswith(PREFIX)
         assert named in message
+
+
+@pytest.mark.parametrize("hotpath", [False, True])
+def test_an_odd_path_leaves_the_others_watched(ticker, watched, caplog, hotpath):
+    paths = {path: {"mask": ["create"], **options} for path, options, _ in ODD_PATHS}
+    paths[str(watched)] = {"mask": ["create"]}
+    minion = ticker({"inotify": [{"files": paths}]}, hotpath=hotpath and ["beacons"])
+    minion.tick()
+    (watched / "f").touch()
+    assert minion.changes() == [("IN_CREATE", "f")]
+    if hotpath:
+        minion.refresh()
+        minion.tick()
+        errors = [it.getMessage() for it in caplog.records if "skips" in it.getMessage()]
+        assert len(errors) == len(ODD_PATHS)
+        for error, (path, _, named) in zip(errors, ODD_PATHS):
+            assert f"'inotify' skips the path {repr(str(path))[:50]}" in error
+            assert named in error
+        assert roster.of(minion.opts).members["inotify"].describe()["paths"] == [str(watched)]
 
 
 @pytest.mark.parametrize(

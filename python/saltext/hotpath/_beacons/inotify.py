@@ -23,7 +23,7 @@ class InotifyBeacon(Beacon):
 
         super().__init__(name)
         self._watcher = Watcher()
-        self._watches: tuple[inotify_config.Watch, ...] = ()
+        self._files = inotify_config.Files({}, {})
         self._applied: object = None
         self._turn: Literal["waiting", "due", "state_run"] = "waiting"
         self._backlog_limit = 0
@@ -31,21 +31,23 @@ class InotifyBeacon(Beacon):
         self._times: dict[str, float | None] = {"last_overflow": None, "last_limit_hit": None}
 
     @staticmethod
-    def parse(settings: Settings) -> tuple[inotify_config.Watch, ...]:
-        watches = inotify_config.watches(settings)
-        inotify_config.rules(watches)
-        return watches
+    def parse(settings: Settings) -> inotify_config.Files:
+        return inotify_config.files(settings)
 
     def configure(self, settings: Settings, opts: config.Opts) -> None:
-        watches = self.parse(settings)
+        files = self.parse(settings)
         backlog = config.INOTIFY_BACKLOG.read(opts)
         job_folder = None
         if settings.get("disable_during_state_run"):
             job_folder = os.path.join(opts["cachedir"], "proc")
-        if self._applied != (watches, backlog, job_folder):
-            rules = inotify_config.rules(watches)
+        if self._applied != (files, backlog, job_folder):
+            rules = list(files.rules.values())
             self._watcher.configure(rules, job_folder=job_folder, backlog=backlog)
-            self._watches, self._applied = watches, (watches, backlog, job_folder)
+            for path, fault in files.skipped.items():
+                if self._files.skipped.get(path) != fault:
+                    message = "The beacon %r skips the path %.500r, because its config %s."
+                    log.error(message, self.name, path, fault)
+            self._files, self._applied = files, (files, backlog, job_folder)
             self._backlog_limit = backlog
 
     def fall_due(self, functions: Mapping[str, Any]) -> None:
@@ -67,9 +69,8 @@ class InotifyBeacon(Beacon):
         for count, last in (("overflows", "last_overflow"), ("limit_hits", "last_limit_hit")):
             if self._figures[count] > before[count]:
                 self._times[last] = time.time()
-        paths = [watch.path for watch in self._watches]
         return {
-            "paths": paths,
+            "paths": list(self._files.rules),
             "backlog_limit": self._backlog_limit,
             **self._figures,
             **self._times,

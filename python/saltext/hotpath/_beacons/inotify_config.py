@@ -21,16 +21,16 @@ _FLAGS = ("dont_follow", "excl_unlink", "oneshot", "onlydir")
 _OPTIONS = frozenset({"mask", "recurse", "auto_add", "exclude", "coalesce", *_FLAGS})
 
 
-class Watch(NamedTuple):
-    """One path with its options."""
+class Files(NamedTuple):
+    """The paths of one beacon."""
 
-    path: str
-    mask: tuple[str, ...]
-    recurse: bool
-    auto_add: bool
-    coalesce: bool
-    exclude: tuple[str, ...]
-    exclude_regex: tuple[str, ...]
+    rules: dict[str, WatchRule]
+    #: What is wrong with each path that has no rule.
+    skipped: dict[str, str]
+
+
+class _UnusableError(ValueError):
+    """A fault that stock's ``validate`` lets pass, so it must cost no other path its watch."""
 
 
 def _invalid(fault: str) -> InvalidConfigError:
@@ -38,35 +38,34 @@ def _invalid(fault: str) -> InvalidConfigError:
 
 
 #: Salt validates each beacon on every tick, and comparing a config is far cheaper than reading it.
-_recent: deque[tuple[Any, bool, tuple[Watch, ...]]] = deque(maxlen=64)
+_recent: deque[tuple[Any, bool, Files]] = deque(maxlen=256)
 
 
-def watches(settings: Settings) -> tuple[Watch, ...]:
+def files(settings: Settings) -> Files:
+    """Compile the paths of `settings`, or refuse them."""
     if "files" not in settings:
         raise _invalid("must include files")
     if not isinstance(settings["files"], Mapping):
         raise _invalid("invalid, files must be a dict")
     coalesce = bool(config.as_bool(settings.get("coalesce")))
-    for files, coalescing, known in _recent:
-        if files == settings["files"] and coalescing == coalesce:
+    for typed, coalescing, known in _recent:
+        if typed == settings["files"] and coalescing == coalesce:
             return known
-    new = tuple(_watch(path, options, coalesce) for path, options in settings["files"].items())
+    new = Files({}, {})
+    for path, options in settings["files"].items():
+        try:
+            new.rules[str(path)] = _rule(path, options, coalesce)
+        except _UnusableError as error:
+            new.skipped[str(path)] = str(error)
+    if new.skipped and not new.rules:
+        raise _invalid(next(iter(new.skipped.values())))
     _recent.appendleft((copy.deepcopy(settings["files"]), coalesce, new))
     return new
 
 
-@functools.lru_cache(maxsize=256)
-def rules(watches: tuple[Watch, ...]) -> list[WatchRule]:
-    """Compile `watches`, or refuse them."""
+def _rule(path: object, options: object, coalesce: bool) -> WatchRule:
     from saltext.hotpath._native import WatchRule
 
-    try:
-        return [WatchRule(**watch._asdict()) for watch in watches]
-    except ValueError as error:
-        raise _invalid(str(error)) from None
-
-
-def _watch(path: object, options: object, coalesce: bool) -> Watch:
     if not isinstance(options, Mapping):
         raise _invalid("must be a list of dictionaries")
     if options and _OPTIONS.isdisjoint(options):
@@ -80,14 +79,25 @@ def _watch(path: object, options: object, coalesce: bool) -> Watch:
     if "coalesce" in options:
         coalesce = bool(config.as_bool(options["coalesce"]))
     flags = [flag for flag in _FLAGS if flag in options and config.as_bool(options[flag])]
-    return Watch(
-        str(path),
-        (*_mask(options.get("mask", [])), *flags),
-        options.get("recurse", False),
-        options.get("auto_add", False),
-        coalesce,
-        *_excludes(options.get("exclude")),
+    rule = functools.partial(
+        WatchRule,
+        mask=[*_mask(options.get("mask", [])), *flags],
+        recurse=options.get("recurse", False),
+        auto_add=options.get("auto_add", False),
+        coalesce=coalesce,
     )
+    try:
+        # Only the mask can be wrong here, and for that stock refuses the whole beacon.
+        rule("/", exclude=(), exclude_regex=())
+    except ValueError as error:
+        raise _invalid(str(error)) from None
+    plain, regexes = _excludes(options.get("exclude"))
+    try:
+        return rule(str(path), exclude=plain, exclude_regex=regexes)
+    except UnicodeError as error:
+        raise _UnusableError(f"has text that is not Unicode: {error}") from None
+    except ValueError as error:
+        raise _UnusableError(str(error)) from None
 
 
 def _mask(mask: object) -> list[str]:
@@ -103,7 +113,7 @@ def _excludes(excludes: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     plain, regexes = [], []
     for exclude in excludes if isinstance(excludes, list) else [excludes]:
         if isinstance(exclude, list):
-            raise _invalid(f"has the exclude {exclude!r}, which is a list inside the list")
+            raise _UnusableError(f"has the exclude {exclude!r}, which is a list inside the list")
         if not isinstance(exclude, Mapping):
             plain += [] if exclude is None else [str(exclude)]
             continue
@@ -121,13 +131,13 @@ def _excludes(excludes: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 def _checked_regex(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise _invalid(
+        # Only Python knows the names of letters.
+        return re.sub(
+            r"\\N\{(.*?)\}|\\.",
+            lambda it: re.escape(unicodedata.lookup(it[1])) if it[1] else it[0],
+            pattern,
+        )
+    except (re.error, KeyError, OverflowError, RecursionError, ValueError) as error:
+        raise _UnusableError(
             f"has the exclude '{pattern}', which is not a valid regex: {error}"
         ) from None
-    # Only Python knows the names of letters.
-    return re.sub(
-        r"\\N\{(.*?)\}|\\.",
-        lambda it: re.escape(unicodedata.lookup(it[1])) if it[1] else it[0],
-        pattern,
-    )

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use super::file::LockFile;
 use super::holder::Holder;
+use super::leftovers::Tidied;
 use super::record::{Kind, Record};
 use crate::fork::ProcessLocal;
 
@@ -16,7 +17,8 @@ pub struct Hold {
     file: ProcessLocal<Option<LockFile>>,
     machine: String,
     predecessor: Option<Holder>,
-    pub(super) removed: Vec<PathBuf>,
+    pub(super) tidied: Tidied,
+    pub(super) resumed: bool,
 }
 
 impl Hold {
@@ -25,7 +27,8 @@ impl Hold {
             file: ProcessLocal::new(Some(file)),
             machine: machine.to_owned(),
             predecessor,
-            removed: Vec::new(),
+            tidied: Tidied::default(),
+            resumed: false,
         }
     }
 
@@ -36,7 +39,18 @@ impl Hold {
 
     /// Git's own lock files that were removed from the repository.
     pub fn removed(&self) -> &[PathBuf] {
-        &self.removed
+        &self.tidied.removed
+    }
+
+    /// Git's own lock files that are still in the way, each with the pid of a git that may own it.
+    pub fn kept(&self) -> &[(PathBuf, i32)] {
+        &self.tidied.kept
+    }
+
+    /// Whether this ended a recovery that an earlier holder had to put off. The work of the one
+    /// who died may still be half done.
+    pub fn resumed(&self) -> bool {
+        self.resumed
     }
 
     /// False in a forked child, and once an operator has cleared the lock.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
+use super::command::Work;
 use super::holder::LOCAL_SKEW;
 use super::process::Process;
 use super::{POLL, Pause, SETTLE};
@@ -17,58 +18,6 @@ const OLD: Duration = Duration::from_secs(10);
 
 /// How many times to look whether a signalled command has ended.
 const EXIT_POLLS: u32 = 40;
-
-/// The commands with which Salt serves files. They run all the time, and lock nothing.
-const READERS: &[&str] = &[
-    "cat-file",
-    "for-each-ref",
-    "ls-tree",
-    "rev-parse",
-    "show",
-    "show-ref",
-];
-
-/// What a lock's holder does. Both kinds can go on at once, each under its own lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Work {
-    /// Fetching, under `update.lk`.
-    Update,
-    /// Changing the working tree, under `checkout.lk` in the same folder.
-    Checkout,
-}
-
-impl Work {
-    /// The work that Salt does under the lock file at `path`, if it is work on a repository.
-    pub fn under(path: &Path) -> Option<Self> {
-        let mut kinds = [Self::Update, Self::Checkout].into_iter();
-        kinds.find(|work| path.ends_with(work.lock_name()))
-    }
-
-    fn lock_name(self) -> &'static str {
-        match self {
-            Self::Update => "update.lk",
-            Self::Checkout => "checkout.lk",
-        }
-    }
-
-    fn commands(self) -> &'static [&'static str] {
-        match self {
-            Self::Update => &["fetch", "remote"],
-            Self::Checkout => &["checkout", "clean", "read-tree", "reset"],
-        }
-    }
-
-    /// The work that creates the lock file `name`, which is relative to the git folder.
-    fn that_locks(name: &Path) -> Self {
-        let name = name.strip_prefix("logs").unwrap_or(name);
-        let of_checkouts = ["index.lock", "HEAD.lock", "ORIG_HEAD.lock", "refs/heads"];
-        if of_checkouts.iter().any(|start| name.starts_with(start)) {
-            Self::Checkout
-        } else {
-            Self::Update
-        }
-    }
-}
 
 /// Which of git's lock files can have no living owner among Salt's processes.
 #[derive(Clone, Copy, Debug)]
@@ -83,11 +32,16 @@ pub enum Scope {
 #[derive(Debug)]
 pub struct Leftover {
     path: PathBuf,
-    work: Work,
+    /// Relative to the git folder.
+    name: PathBuf,
     metadata: Metadata,
 }
 
 impl Leftover {
+    fn work(&self) -> Work {
+        Work::that_locks(&self.name)
+    }
+
     fn age(&self) -> Duration {
         let written = self.metadata.modified().ok();
         written.and_then(|at| at.elapsed().ok()).unwrap_or_default()
@@ -97,6 +51,14 @@ impl Leftover {
         let identity = |of: &Metadata| (of.ino(), of.ctime(), of.ctime_nsec());
         fs::symlink_metadata(&self.path).is_ok_and(|now| identity(&now) == identity(&self.metadata))
     }
+}
+
+/// What became of the lock files that could have no owner among Salt's processes.
+#[derive(Debug, Default)]
+pub struct Tidied {
+    pub removed: Vec<PathBuf>,
+    /// Those that are in the way of our own work, each with the pid of a git that may own it.
+    pub kept: Vec<(PathBuf, i32)>,
 }
 
 #[derive(Clone, Debug)]
@@ -125,8 +87,8 @@ impl Repository {
     pub fn end_orphans(&self, pause: Pause) -> io::Result<()> {
         let all = Process::all();
         let mut doomed: Vec<_> = self
-            .commands_among(&all)
-            .filter(|git| git.runs_git(self.work.commands()) && git.is_unheard())
+            .working_here(&all)
+            .filter(|it| it.command().is_part_of(self.work) && it.is_unheard())
             .collect();
         let mut next = 0;
         while let Some(&parent) = doomed.get(next) {
@@ -161,7 +123,7 @@ impl Repository {
                 } else if is_git_lock(&name) {
                     found.extend(entry.metadata().map(|metadata| Leftover {
                         path: entry.path(),
-                        work: Work::that_locks(&name),
+                        name,
                         metadata,
                     }));
                 }
@@ -170,44 +132,67 @@ impl Repository {
         found
     }
 
-    /// Removes those of `found` that are in `scope` and that nobody is using. Returns their paths.
+    /// Removes those of `found` that are in `scope` and that nobody is using.
+    ///
+    /// A retry can come with each pillar compile, so it does not wait unless something can go.
     pub fn remove(
         &self,
         mut found: Vec<Leftover>,
         scope: Scope,
+        is_retry: bool,
         pause: Pause,
-    ) -> io::Result<Vec<PathBuf>> {
+    ) -> io::Result<Tidied> {
         found.retain(|file| match scope {
             Scope::All => true,
-            Scope::Own => file.work == self.work,
-            Scope::OwnAndOld => file.work == self.work && file.age() >= OLD,
+            Scope::Own => file.work() == self.work,
+            Scope::OwnAndOld => file.work() == self.work && file.age() >= OLD,
         });
+        let mut tidied = Tidied::default();
         if found.is_empty() {
-            return Ok(Vec::new());
+            return Ok(tidied);
         }
-        // Salt creates some refs under no lock. That takes a moment, after which the file is gone.
-        pause(SETTLE)?;
-        // A background `git gc`, or an operator's command, may own any file younger than itself.
-        let all = Process::all();
-        let writers = (self.commands_among(&all)).filter(|git| !git.runs_git(READERS));
-        let oldest_writer = writers.map(|git| git.age() + LOCAL_SKEW).max();
-        Ok(found
-            .into_iter()
-            .filter(|file| oldest_writer.is_none_or(|age| age < file.age()))
-            .filter(|file| file.is_unchanged() && fs::remove_file(&file.path).is_ok())
-            .map(|file| file.path)
-            .collect())
+        let mut owners = self.owners(&found);
+        if !is_retry || owners.contains(&None) {
+            // Salt creates some refs under no lock. That takes a moment, and then the file is gone.
+            pause(SETTLE)?;
+            if owners.iter().any(Option::is_some) {
+                owners = self.owners(&found);
+            }
+        }
+        for (file, owner) in found.into_iter().zip(owners) {
+            match owner {
+                Some(pid) if file.work() == self.work => tidied.kept.push((file.path, pid)),
+                None if file.is_unchanged() && fs::remove_file(&file.path).is_ok() => {
+                    tidied.removed.push(file.path);
+                }
+                _ => {}
+            }
+        }
+        Ok(tidied)
     }
 
-    /// The git commands that run in this repository.
-    fn commands_among<'a>(&self, all: &'a [Process]) -> impl Iterator<Item = &'a Process> {
+    /// For each file, the pid of a git that may own it: one that can lock it, and is no younger.
+    fn owners(&self, files: &[Leftover]) -> Vec<Option<i32>> {
+        let all = Process::all();
+        let here = self.working_here(&all);
+        let running: Vec<_> = here.map(|it| (it, it.command())).collect();
+        let owner = |file: &Leftover| {
+            let found = running.iter().find(|(process, command)| {
+                command.may_own(&file.name) && process.age() + LOCAL_SKEW >= file.age()
+            });
+            found.map(|(process, _)| process.pid)
+        };
+        files.iter().map(owner).collect()
+    }
+
+    /// The processes that run in this repository.
+    fn working_here<'a>(&self, all: &'a [Process]) -> impl Iterator<Item = &'a Process> {
         let mut top = fs::canonicalize(&self.git_dir).unwrap_or_else(|_| self.git_dir.clone());
         if top.ends_with(".git") {
             top.pop();
         }
-        all.iter().filter(move |process| {
-            process.name == "git" && process.folder().is_some_and(|it| it.starts_with(&top))
-        })
+        all.iter()
+            .filter(move |process| process.folder().is_some_and(|it| it.starts_with(&top)))
     }
 }
 

@@ -15,6 +15,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod command;
 mod file;
 mod hold;
 mod holder;
@@ -28,12 +29,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, thread};
 
+pub use command::Work;
 use file::LockFile;
 pub use hold::Hold;
 use holder::Evidence;
 pub use holder::{Holder, State};
-pub use leftovers::Work;
-use leftovers::{Repository, Scope};
+use leftovers::{Repository, Scope, Tidied};
 use record::Record;
 
 /// Stock Salt creates its file and then fills it. This is how long we give it between the two.
@@ -114,6 +115,17 @@ impl Lock {
         };
         let holder = self.judge(&file)?;
         Ok(file.is_current()?.then_some(holder))
+    }
+
+    /// Whether the recovery from a death was put off, because a git that may own the leftovers was
+    /// running. Each new holder tries again.
+    pub fn is_untidy(&self) -> bool {
+        fs::symlink_metadata(self.reminder()).is_ok()
+    }
+
+    /// An empty file. Leaving the lock file as the sign instead would keep stock Salt out.
+    fn reminder(&self) -> PathBuf {
+        self.path.with_extension("untidy")
     }
 
     /// Takes the lock, unless someone has it.
@@ -202,28 +214,44 @@ impl Lock {
         pause: Pause,
     ) -> io::Result<Attempt> {
         let mut hold = Hold::new(file, &self.machine, predecessor);
-        if let Some(repository) = &self.repository {
-            match self.tidy(repository, hold.predecessor().is_some(), pause) {
-                Ok(removed) => hold.removed = removed,
-                Err(error) => {
-                    if hold.predecessor().is_some() {
-                        hold.abandon();
-                    }
-                    return Err(error);
+        let Some(repository) = &self.repository else {
+            return Ok(Attempt::Taken(hold));
+        };
+        let was_untidy = self.is_untidy();
+        let died = was_untidy || hold.predecessor().is_some();
+        let is_retry = was_untidy && hold.predecessor().is_none();
+        match self.tidy(repository, died, is_retry, pause) {
+            Ok(tidied) => hold.tidied = tidied,
+            Err(error) => {
+                if hold.predecessor().is_some() {
+                    hold.abandon();
                 }
+                return Err(error);
             }
+        }
+        // Neither failure is a reason to refuse the lock: old leftovers go without a reminder too.
+        if hold.kept().is_empty() {
+            hold.resumed = was_untidy && fs::remove_file(self.reminder()).is_ok();
+        } else if died {
+            drop(fs::File::create_new(self.reminder()));
         }
         Ok(Attempt::Taken(hold))
     }
 
-    /// Clears away what earlier holders left in the repository, and returns the files removed.
-    fn tidy(&self, repository: &Repository, died: bool, pause: Pause) -> io::Result<Vec<PathBuf>> {
+    /// Clears away what earlier holders left in the repository.
+    fn tidy(
+        &self,
+        repository: &Repository,
+        died: bool,
+        is_retry: bool,
+        pause: Pause,
+    ) -> io::Result<Tidied> {
         if died {
             repository.end_orphans(pause)?;
         }
         let found = repository.leftovers();
         if found.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Tidied::default());
         }
         // Asked after the listing, so that whatever a later holder of that lock creates is safe.
         let other = Self {
@@ -236,7 +264,7 @@ impl Lock {
             _ if died => Scope::Own,
             _ => Scope::OwnAndOld,
         };
-        repository.remove(found, scope, pause)
+        repository.remove(found, scope, is_retry, pause)
     }
 }
 

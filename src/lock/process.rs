@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::command::Command;
 use crate::fork::PrivateFd;
 
 /// For how long the process `pid` has run, if it does. One that is hidden from us counts as old.
@@ -77,10 +78,9 @@ impl Process {
         fs::read_link(format!("/proc/{}/cwd", self.pid)).ok()
     }
 
-    /// Whether this is git, running one of the commands `names`.
-    pub fn runs_git(&self, names: &[&str]) -> bool {
+    pub fn command(&self) -> Command {
         let line = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
-        git_command(&String::from_utf8_lossy(&line)).is_some_and(|name| names.contains(&name))
+        Command::of(&self.name, &String::from_utf8_lossy(&line))
     }
 
     /// Whether its standard error is a pipe that has lost its reader.
@@ -118,18 +118,6 @@ impl Process {
     }
 }
 
-/// The word after git's own options, in a command line as `/proc` gives it.
-fn git_command(line: &str) -> Option<&str> {
-    let mut words = line.split('\0').skip(1);
-    loop {
-        match words.next()? {
-            "-c" | "-C" | "--git-dir" | "--work-tree" => drop(words.next()),
-            option if option.starts_with('-') => {}
-            command => return Some(command),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -143,17 +131,6 @@ mod tests {
     #[test]
     fn a_zombie_is_not_running() {
         assert_eq!(Process::parse(&stat("git", "Z")), None);
-    }
-
-    #[test]
-    fn no_argument_is_taken_for_gits_command() {
-        for (line, command) in [
-            ("git fetch origin show", Some("fetch")),
-            ("git -c a=b -C fetch --no-pager log fetch", Some("log")),
-            ("git -c", None),
-        ] {
-            assert_eq!(git_command(&line.replace(' ', "\0")), command);
-        }
     }
 
     #[test]

@@ -41,6 +41,10 @@ impl GitLock {
         })
     }
 
+    fn is_untidy(&self, py: Python) -> PyResult<bool> {
+        guarded(|| Ok(py.detach(|| self.0.is_untidy())))
+    }
+
     fn acquire(&self, py: Python) -> PyResult<Outcome> {
         guarded(|| {
             let attempt = py.detach(|| self.0.acquire_with(&mut pause_for_signals));
@@ -71,6 +75,16 @@ impl GitLockHold {
     #[getter]
     fn removed(&self) -> Vec<PathBuf> {
         self.0.iter().flat_map(Hold::removed).cloned().collect()
+    }
+
+    #[getter]
+    fn kept(&self) -> Vec<(PathBuf, i32)> {
+        self.0.iter().flat_map(Hold::kept).cloned().collect()
+    }
+
+    #[getter]
+    fn resumed(&self) -> bool {
+        self.0.as_ref().is_some_and(Hold::resumed)
     }
 
     fn is_held(&self, py: Python) -> PyResult<bool> {

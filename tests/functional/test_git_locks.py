@@ -7,7 +7,9 @@ import os
 import random
 import resource
 import signal
+import socket
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,8 +29,11 @@ from tests.support.git_locks import (
     Cache,
     Child,
     Stall,
+    StallingServer,
     adopt_orphans,
+    find_ssh,
     fork,
+    git_at_work,
     holder,
     is_free,
     is_running,
@@ -150,6 +155,91 @@ class TestDeath:
             assert Path(remote.gitdir, f"{BRANCH}.lock").exists()
             assert cache.next_update_works(remote)
             assert not any(map(is_running, git_pids))
+
+    # In protocol 0 it is a helper, `fetch-pack`, that has the lock file.
+    @pytest.mark.parametrize(("protocol", "death"), [(2, "unwound"), (0, "killed")])
+    def test_a_helper_that_outlives_its_fetch_is_ended(self, scratch, protocol, death):
+        cache = Cache(scratch, provider=WITH_SUBPROCESSES[-1])
+        remote = cache.remote()
+        remote.fetch()
+        cache.upstream.commit({"big": os.urandom(100_000)})
+
+        def fetch():
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            os.environ["no_proxy"] = "*"
+            command = ["-c", f"protocol.version={protocol}", "fetch", "--depth=1"]
+            with contextlib.suppress(SystemExit), remote.gen_lock():
+                git(remote.gitdir, *command, f"{server.url}/upstream")
+
+        with StallingServer(scratch) as server, Child(fetch) as child:
+            leftover = Path(remote.gitdir, "shallow.lock")
+            wait_for(leftover.exists, "the pack to start")
+            fetcher, *helpers = psutil.Process(child.pid).children(recursive=True)
+            if death == "unwound":
+                child.kill(signal.SIGTERM)
+            else:
+                kill_all([child.pid, fetcher.pid])
+            assert cache.next_update_works(remote)
+            assert not leftover.exists()
+            assert not any(is_running(it.pid) for it in helpers)
+
+    def test_an_ssh_that_outlives_its_fetch_is_ended(self, cache, remote):
+        ssh = find_ssh()
+
+        def fetch():
+            os.environ["GIT_SSH_COMMAND"] = f"'{ssh}' -F /dev/null"
+            with remote.gen_lock():
+                git(remote.gitdir, "fetch", f"ssh://127.0.0.1:{silent.getsockname()[1]}/a.git")
+
+        with socket.create_server(("127.0.0.1", 0)) as silent, Child(fetch) as child:
+            silent.settimeout(90)
+            with silent.accept()[0]:
+                fetcher, *helpers = psutil.Process(child.pid).children(recursive=True)
+                kill_all([child.pid, fetcher.pid])
+                assert cache.next_update_works(remote)
+                assert not any(is_running(it.pid) for it in helpers)
+
+    def test_a_slow_fetch_does_not_hold_up_the_next_checkout(self, scratch):
+        cache = Cache(scratch, provider="gitpython")
+        remote = cache.remote()
+        remote.checkout()
+        cache.upstream.commit({"data.sls": "version: 2\n"})
+        remote.fetch()
+        stall = Stall(remote.gitdir)
+        cache.upstream.commit({})
+        with Child(remote.fetch):
+            stall.wait()
+            with holder(remote, "checkout", first=Path(remote.gitdir, "index.lock").touch) as child:
+                child.kill()
+            tree = remote.checkout(fetch_on_fail=False)
+            assert Path(tree, "data.sls").read_text() == "version: 2\n"
+            assert Path(remote.gitdir, f"{BRANCH}.lock").exists()
+
+    @pytest.mark.parametrize("lock_type", ["update", "checkout"])
+    def test_what_a_git_may_own_is_tidied_once_it_has_gone(self, scratch, caplog, lock_type):
+        cache = Cache(scratch, provider="gitpython")
+        remote = cache.remote()
+        git(remote.gitdir, "config", "maintenance.auto", "false")  # Or each fetch leaves a git.
+        data = Path(remote.checkout(), "data.sls")
+        name, work = {
+            "update": (f"{BRANCH}.lock", remote.fetch),
+            "checkout": ("index.lock", remote.checkout),
+        }[lock_type]
+        leftover = Path(remote.gitdir, name)
+        with git_at_work(data.parent, "log", "--stdin"):
+            with git_at_work(data.parent, "update-ref", "--stdin") as writer:
+                with holder(remote, lock_type, first=leftover.touch) as child:
+                    data.write_text("half")
+                    child.kill()
+                work()
+                work()
+                assert leftover.exists()
+                assert not lock_file(remote, lock_type).exists()
+            work()
+        assert not leftover.exists()
+        assert data.read_text() == ("version: 1\n" if lock_type == "checkout" else "half")
+        assert f"process {writer.pid} " in next(it for it in caplog.messages if "Kept" in it)
+        assert not list(lock_file(remote).parent.glob(f"{lock_type}.*"))
 
     @pytest.mark.parametrize("detached", [False, True])
     def test_an_operators_git_lives_on_with_its_lock_file(self, cache, remote, detached):

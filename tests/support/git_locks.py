@@ -8,8 +8,10 @@ import functools
 import multiprocessing
 import os
 import platform
+import select
 import signal
 import struct
+import subprocess
 import traceback
 import warnings
 from pathlib import Path
@@ -25,6 +27,7 @@ from salt.exceptions import GitLockError
 import saltext.hotpath  # noqa: F401  (In a Salt program, the loader does this.)
 from tests.support.daemons import is_alive
 from tests.support.git import Repository, git, pillar_files
+from tests.support.git_servers import HOST, HttpServer, Relay
 from tests.support.waiting import wait_for
 
 FORK = multiprocessing.get_context("fork")
@@ -190,6 +193,40 @@ class Stall:
         """Return the pids of the stopped git and of its hook."""
         text = wait_for(lambda: self._pids.exists() and self._pids.read_text(), "git to stall")
         return [int(pid) for pid in text.split()]
+
+
+class StallingServer(Relay):
+    """Serves the repositories under `root` over HTTP, and falls silent in the middle of a pack."""
+
+    def __init__(self, root):
+        self._http = HttpServer(root)
+        super().__init__(self._http.port)
+        self.url = f"http://{HOST}:{self.port}"
+
+    def pump(self, client, upstream):
+        allowed = 80_000  # More than git's first packet, which has up to 64 KiB.
+        while allowed:
+            ready = select.select([client, upstream], [], [])[0][0]
+            if not (data := ready.recv(allowed)):
+                return
+            (client if ready is upstream else upstream).sendall(data)
+            allowed -= len(data) if ready is upstream else 0
+        self.closed.wait()
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._http.__exit__()
+
+
+def git_at_work(folder, *arguments):
+    """Start a git command that waits for its input, until its ``with`` block ends."""
+    command = ["git", *arguments]
+    return subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+
+def find_ssh():
+    finder = [Path(__file__).parents[2] / "ci" / "find-program", "ssh", "openssh"]
+    return subprocess.run(finder, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
 def kill_all(pids):

@@ -99,13 +99,15 @@ class RemoteLock:
         return self._remove_file()
 
     def see_finished(self) -> None:
-        """Give a holder a moment to finish, and recover if it has died."""
-        if not os.path.lexists(self.path) or self._key in self._holds:
+        """Give a holder a moment to finish, and recover if it or an earlier one has died."""
+        if self._key in self._holds:
             return
+        lock = self._native()
         # Salt meets and reports the same obstacle, if it turns out to need the lock.
         with contextlib.suppress(GitLockError, OSError):
-            holder = self._native().holder()
-            if holder is not None and holder.state != "elsewhere":
+            holder = lock.holder()
+            is_due = lock.is_untidy() if holder is None else holder.state != "elsewhere"
+            if is_due:
                 with self._provider.gen_lock(self._type, _CHECKOUT_PATIENCE, poll_interval=0.05):
                     pass
 
@@ -147,7 +149,9 @@ class RemoteLock:
         if hold.removed:
             names = [str(path) for path in hold.removed]
             log.warning("Removed what an interrupted git left under the %s: %s", self, names)
-        if self._type == "checkout" and (hold.predecessor or hold.removed):
+        for path, pid in hold.kept:
+            log.warning("Kept %s under the %s: git process %d may own it", path, self, pid)
+        if self._type == "checkout" and (hold.predecessor or hold.removed or hold.resumed):
             try:
                 _working_tree.restore(self._provider)
             except Exception as error:

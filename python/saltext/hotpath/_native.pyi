@@ -125,6 +125,9 @@ class GitLock:
     def holder(self) -> GitLockHolder | None:
         """Return who has the lock, without waiting or disturbing them."""
 
+    def is_untidy(self) -> bool:
+        """Return whether a recovery was put off, for the next holder to try again."""
+
     def acquire(self) -> GitLockHold | GitLockHolder:
         """Take the lock, or return who has it. ``ENOLCK`` means that there are no kernel locks."""
 
@@ -139,6 +142,14 @@ class GitLockHold:
     @property
     def removed(self) -> list[Path]:
         """Git's own lock files that were removed."""
+
+    @property
+    def kept(self) -> list[tuple[Path, int]]:
+        """Those that are still in the way, each with the pid of a git that may own it."""
+
+    @property
+    def resumed(self) -> bool:
+        """Whether this ended a recovery that an earlier holder had to put off."""
 
     def is_held(self) -> bool:
         """Return False in a forked child, and once the lock has been cleared or let go."""

@@ -358,6 +358,22 @@ class TestLocksOfOthers:
             child.kill()
         assert is_free(remote)
 
+    @pytest.mark.parametrize("lock_type", ["checkout", "mountpoint"])
+    def test_stock_removes_the_update_lock_in_place_of_a_dead_one(self, cache, remote, lock_type):
+        """A limit that the docs state, with its remedy."""
+        stock = cache.remote(hotpath=False, git_pillar_global_lock=False)
+        with holder(remote, lock_type) as child:
+            child.kill()
+        assert not is_free(stock, lock_type)
+        cache.open(hotpath=False).clear_lock(lock_type=lock_type)
+        assert is_free(stock, lock_type)
+
+        with holder(remote, lock_type) as child:
+            child.kill()
+        with holder(remote), lock_file(remote).open() as ours:
+            is_free(stock, lock_type)
+            assert os.fstat(ours.fileno()).st_nlink == 0
+
     @pytest.mark.parametrize("content", ["{pid}", "{pid}\n{machine}\n"])
     def test_stocks_lock_is_reclaimed_once_its_process_is_gone(self, remote, machine, content):
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:

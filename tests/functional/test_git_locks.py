@@ -461,8 +461,10 @@ class TestForksAndThreads:
 
     def test_never_two_holders_among_contenders_killed_at_random(self, cache, remote):
         inside = FORK.RawValue("i")  # The thread that entered last.
-        turns, overlaps = FORK.RawArray("i", 2), FORK.RawValue("i")
-        remotes = [remote, cache.stock_remote()]
+        turns, overlaps = FORK.RawArray("i", 3), FORK.RawValue("i")
+        ours, stock, elsewhere = range(3)
+        remotes = [remote, cache.stock_remote(), cache.remote()]
+        remotes[elsewhere].mach_id = "another"  # Only its own successor takes over from it.
 
         def take_turns(kind):
             me = threading.get_native_id()
@@ -476,7 +478,7 @@ class TestForksAndThreads:
 
         def contend(kind):
             logging.disable()
-            if kind == 0:
+            if kind == ours:
                 threading.Thread(target=take_turns, args=[kind]).start()
             take_turns(kind)
 
@@ -488,7 +490,7 @@ class TestForksAndThreads:
             def start(kind):
                 return kind, stack.enter_context(Child(lambda: contend(kind))).pid
 
-            contenders = [start(kind) for kind in (0, 0, 0, 0, 1, 1)]
+            contenders = [start(kind) for kind in (ours, ours, ours, stock, stock, elsewhere)]
             for _ in range(25):
                 goal = sum(turns) + chance.randint(1, 4)
                 wait_for(lambda goal=goal: sum(turns) >= goal, "progress", interval=0.005)
@@ -497,7 +499,7 @@ class TestForksAndThreads:
                 os.kill(victim[1], signal.SIGKILL)
                 contenders.remove(victim)
                 contenders.append(start(victim[0]))
-            wait_for(lambda: min(turns) > 0, "both kinds to have had a turn")
+            wait_for(lambda: min(turns) > 0, "each kind to have had a turn")
         assert overlaps.value == 0
 
 

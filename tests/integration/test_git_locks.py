@@ -11,6 +11,7 @@ from tests.support.daemons import Master, Minion
 from tests.support.faults import with_and_without_the_fault
 from tests.support.git import Repository
 from tests.support.git_locks import Cache, holder, lock_file
+from tests.support.waiting import wait_for
 
 
 @with_and_without_the_fault
@@ -20,7 +21,7 @@ def test_the_first_update_after_a_killed_updater(scratch, hotpath):
     assert (measured[dead_lock_holder.FAILED] == 0) is hotpath
 
 
-def test_a_manual_lock_outlives_the_runner_that_set_it(scratch):
+def test_a_manual_lock_outlives_the_runner_that_set_it_and_a_masters_start(scratch):
     cache = Cache(scratch, "gitfs")
     master = Master(
         scratch,
@@ -32,6 +33,8 @@ def test_a_manual_lock_outlives_the_runner_that_set_it(scratch):
     (scratch / "cache" / "proc").mkdir(parents=True)  # As a master that has run leaves it.
     (message,) = master.run("fileserver.lock")["locked"]
     assert message.startswith(f"Set update lock for gitfs remote '{cache.upstream.url}'")
+    with master:
+        wait_for(lambda: "set it as a manual lock" in master.log(), "the master to skip an update")
     assert not cache.next_update_works(cache.remote())
     assert not cache.next_update_works(cache.stock_remote())
 

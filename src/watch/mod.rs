@@ -9,6 +9,7 @@ mod disk;
 mod engine;
 mod kernel;
 mod mask;
+mod mounts;
 mod outbox;
 mod own_reads;
 mod regex;

@@ -203,6 +203,7 @@ impl Worker {
         }
         self.drive(|engine, _| {
             engine.retry();
+            engine.look_around();
             engine.advance(VISITS_IN_A_TICK);
             if turn != Turn::Waiting {
                 engine.tell_of_state_run(turn == Turn::StateRun);

@@ -1,17 +1,13 @@
 """The inotify beacon under Salt's own `Beacon.process`."""
 
-import contextlib
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
-import pyinotify
 import pytest
 import salt.payload
 
-from tests.support.beacons import PATIENCE, Ticker, await_watchers, inotify_descriptors
+from tests.support.beacons import PATIENCE, Ticker, await_watchers, inotify_descriptors, state_run
 
 
 def beacon(path, *settings, **options):
@@ -221,35 +217,13 @@ def test_a_disabled_beacon_keeps_its_changes_as_stock_does(ticker, watched):
 def test_a_state_run_drops_its_own_changes_and_no_others(ticker, watched, ticks_in_the_run):
     minion = ticker({"inotify": beacon(watched, {"disable_during_state_run": True})})
     minion.tick()
-    job_file = Path(minion.opts["cachedir"], "proc", "20260101000000000000")
-    command = [sys.executable, "-c", "print('salt', flush=True); input()"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
-        job.stdout.readline()
-        touch(watched, "before")
-        draft = watched.with_name("job")
-        draft.write_bytes(salt.payload.dumps({"pid": job.pid, "fun": "state.apply", "jid": "1"}))
-        # A real run lasts long enough for the beacon to open its file.
-        with opening_awaited(draft):
-            draft.rename(job_file)
+    touch(watched, "before")
+    with state_run(minion):
         touch(watched, "during")
         for _ in range(ticks_in_the_run):
             assert minion.tick() == []
-        job_file.unlink()
-        touch(watched, "after")
-        job.communicate(b"\n")
+    touch(watched, "after")
     assert minion.changes() == created("before", "after")
-
-
-@contextlib.contextmanager
-def opening_awaited(path):
-    watches = pyinotify.WatchManager()
-    notifier = pyinotify.Notifier(watches)
-    watches.add_watch(str(path), pyinotify.IN_OPEN)
-    try:
-        yield
-        assert notifier.check_events(timeout=60_000)
-    finally:
-        notifier.stop()
 
 
 def test_a_long_list_of_files_is_watched_when_the_first_tick_returns(ticker, watched):

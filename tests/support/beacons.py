@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import time
 import uuid
 from pathlib import Path
 
 import salt.beacons
+import salt.payload
 
 from tests.support.daemons import Minion
 from tests.support.waiting import wait_for
@@ -88,6 +91,37 @@ class PatientTicker(Ticker):
         if time.monotonic() - start >= PATIENCE:
             await_watchers()
         return events
+
+
+@contextlib.contextmanager
+def state_run(minion):
+    """Keep a job's file in a `Ticker`'s cache, and its process alive."""
+    job_file = Path(minion.opts["cachedir"], "proc", "20260101000000000000")
+    command = [sys.executable, "-c", "print('salt', flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        draft = job_file.parent.with_name("job")
+        draft.write_bytes(salt.payload.dumps({"pid": job.pid, "fun": "state.apply", "jid": "1"}))
+        # A real run lasts long enough for the beacon to open its file.
+        with _opening_awaited(draft):
+            draft.rename(job_file)
+        yield
+        job_file.unlink()
+        job.communicate(b"\n")
+
+
+@contextlib.contextmanager
+def _opening_awaited(path):
+    import pyinotify
+
+    watches = pyinotify.WatchManager()
+    notifier = pyinotify.Notifier(watches)
+    watches.add_watch(str(path), pyinotify.IN_OPEN)
+    try:
+        yield
+        assert notifier.check_events(timeout=60_000)
+    finally:
+        notifier.stop()
 
 
 class Reported:

@@ -22,6 +22,7 @@ impl Engine {
         } else {
             self.own_listings = None;
         }
+        (self.mounts).keep_list(rules.iter().any(|rule| rule.recurse || rule.auto_add));
         if self.state_runs.as_ref().map(StateRuns::folder) != job_folder {
             self.unwatch_state_runs();
             self.state_runs = job_folder.map(|folder| StateRuns::new(folder.into()));

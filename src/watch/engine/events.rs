@@ -46,7 +46,7 @@ impl Engine {
         self.horizon = unhandled.emptied_at.unwrap_or(self.horizon);
     }
 
-    fn hears(&self, id: NodeId) -> bool {
+    pub(super) fn hears(&self, id: NodeId) -> bool {
         self.tree.get(id).is_some_and(|node| !node.is_deaf)
     }
 
@@ -130,7 +130,9 @@ impl Engine {
         if is_reported {
             self.reporter.itself(node, change);
         }
-        if change.contains(EventMask::IGNORED) {
+        if change.contains(EventMask::UNMOUNT) {
+            self.forget_volume(id);
+        } else if change.contains(EventMask::IGNORED) {
             // After an unmount there is something else at the path.
             self.unwatch(id);
             self.distrust(id, self.unless_muted(Visit::Since(self.horizon)));

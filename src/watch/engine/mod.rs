@@ -2,7 +2,8 @@
 //!
 //! The engine alternates between two kinds of work. It handles the kernel's events in their order
 //! (`events`), which can leave a node owing a visit. It makes visits in batches: it watches and
-//! lists each path (`survey`), and then compares that with what it knew (`settle`).
+//! lists each path (`survey`), and then compares that with what it knew (`settle`). In each tick it
+//! also looks for what no event tells of, such as a mount (`unannounced`).
 
 mod agenda;
 mod configure;
@@ -15,6 +16,7 @@ mod settle;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod unannounced;
 
 use std::ffi::OsStr;
 use std::io;
@@ -26,9 +28,11 @@ use inotify::{EventMask, WatchMask};
 
 use self::agenda::Agenda;
 use self::reporter::Reporter;
+use self::unannounced::Patrol;
 use super::backlog::{Event, Merging};
 use super::disk::Moment;
 use super::kernel::{Kernel, KernelEvent, WatchId};
+use super::mounts::Mounts;
 use super::outbox::Outbox;
 use super::own_reads::{Listed, Listener};
 use super::state_runs::StateRuns;
@@ -79,6 +83,9 @@ pub struct Engine {
     state_runs: Option<StateRuns>,
     state_runs_watch: Option<WatchId>,
     own_listings: Option<Listener>,
+    mounts: Mounts,
+    mounts_checked_at: Moment,
+    patrol: Patrol,
 }
 
 impl Engine {
@@ -96,13 +103,21 @@ impl Engine {
             state_runs: None,
             state_runs_watch: None,
             own_listings: None,
+            mounts: Mounts::new(),
+            mounts_checked_at: Moment::now(),
+            patrol: Patrol::new(),
         })
     }
 
     /// Handles every change so far, as far as `most_visits` allow.
     pub fn advance(&mut self, most_visits: usize) {
+        let was_in_state_run = self.is_in_state_run();
         self.read();
         self.handle_events();
+        if self.is_in_state_run() != was_in_state_run {
+            // By the next tick, nothing would tell whether a mount was the run's.
+            self.follow_mounts(was_in_state_run);
+        }
         let mut visits = 0;
         while visits < most_visits && self.has_visits_to_make() {
             visits += self.make_visits();

@@ -48,10 +48,9 @@ impl Engine {
                 }
             });
         }
-        let (changes, flags) = subscription(node);
-        let watch = (self.kernel).watch(&node.path, changes, flags, User::Node(id));
-        survey.watch = survey.keep(watch);
+        survey.watch = survey.keep(self.place_watch(id));
 
+        let node = &self.tree[id];
         if node.role == Role::Step {
             // Even with no watch here, what lies below can have one.
             survey.names = survey.keep(matching_names(node));
@@ -67,6 +66,13 @@ impl Engine {
             survey.names = survey.keep(disk::list(&node.path, node.follows_links()));
         }
         survey
+    }
+
+    /// Watches what is at the path of `id` now. The caller keeps or releases that watch.
+    pub(super) fn place_watch(&mut self, id: NodeId) -> io::Result<WatchId> {
+        let node = &self.tree[id];
+        let (changes, flags) = subscription(node);
+        (self.kernel).watch(&node.path, changes, flags, User::Node(id))
     }
 
     pub(super) fn discard(&mut self, id: NodeId, survey: Survey) {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 
 use super::{NOTHING, Rig};
 
@@ -172,4 +173,30 @@ fn a_replacement_that_is_gone_again_is_still_reported() {
     rig.rename("new", "f");
     rig.remove("f");
     assert_eq!(rig.events(), ["ignored f", "modify f", "delete f"]);
+}
+
+/// A name in `/proc` comes as one that another host makes on a network file system: with no event.
+#[test]
+fn a_path_that_comes_with_no_event_is_found() {
+    let rig = Rig::with("w/");
+    let folder = File::open(rig.path("w")).unwrap();
+    // Above the numbers that other tests get.
+    let open = || rustix::io::fcntl_dupfd_cloexec(&folder, 900).unwrap();
+    let path = format!("/proc/self/fd/{}", open().as_raw_fd());
+    rig.link("link", &path);
+    let mut rig = rig.watching(&[&format!("{path} create"), "link create"]);
+    let tick = |rig: &mut Rig| {
+        rig.engine.look_around();
+        let mut paths: Vec<_> = rig.reports().into_iter().map(|it| it.path).collect();
+        paths.sort_by_key(|it| !it.starts_with("/proc"));
+        paths
+    };
+    assert_eq!(tick(&mut rig), NOTHING);
+
+    let _open = open();
+    let link = rig.path("link").display().to_string();
+    assert_eq!(tick(&mut rig), [&*path, &*link]);
+    rig.write("w/f");
+    assert_eq!(tick(&mut rig), [format!("{path}/f"), format!("{link}/f")]);
+    assert_eq!(tick(&mut rig), NOTHING);
 }

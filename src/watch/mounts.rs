@@ -1,0 +1,102 @@
+//! The table of mounts, whose changes inotify does not tell of.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::fork::PrivateFd;
+
+const TABLE: &str = "/proc/self/mountinfo";
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Mount {
+    /// Its id, its parent's, its device, and the folder of that device that it shows.
+    identity: Vec<u8>,
+    point: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct Mounts {
+    /// None while there is no `/proc`.
+    table: Option<PrivateFd<File>>,
+    /// Kept only on request: a container host has thousands, and changes them all the time.
+    list: Option<HashSet<Mount>>,
+}
+
+impl Mounts {
+    pub fn new() -> Self {
+        Self {
+            table: open(),
+            list: None,
+        }
+    }
+
+    /// Sets whether [`Self::changed_points`] is to have an answer.
+    pub fn keep_list(&mut self, is_wanted: bool) {
+        if is_wanted {
+            self.list.get_or_insert_with(|| read().unwrap_or_default());
+        } else {
+            self.list = None;
+        }
+    }
+
+    /// Whether anything may have been mounted or unmounted since the last call.
+    pub fn have_changed(&mut self) -> bool {
+        let Some(table) = &self.table else {
+            self.table = open();
+            return true;
+        };
+        let mut sources = [PollFd::new(&**table, PollFlags::PRI)];
+        poll(&mut sources, Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// Where something has been mounted or unmounted since the last call.
+    pub fn changed_points(&mut self) -> Vec<PathBuf> {
+        if let Some(list) = &mut self.list
+            && let Some(now) = read()
+        {
+            let before = std::mem::replace(list, now);
+            let changed = before.symmetric_difference(list);
+            return changed.map(|mount| mount.point.clone()).collect();
+        }
+        Vec::new()
+    }
+}
+
+fn open() -> Option<PrivateFd<File>> {
+    PrivateFd::open(|| File::open(TABLE)).ok()
+}
+
+fn read() -> Option<HashSet<Mount>> {
+    let table = fs::read(TABLE).ok()?;
+    let lines = table.split(|&byte| byte == b'\n');
+    Some(lines.filter_map(parse).collect())
+}
+
+fn parse(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<_> = line.split(|&byte| byte == b' ').take(5).collect();
+    Some(Mount {
+        point: unescape(fields.get(4)?),
+        identity: fields[..4].join(&b' '),
+    })
+}
+
+/// The kernel writes white space and backslashes as a backslash and three octal digits.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        let (byte, rest) = match *field {
+            [b'\\', high, middle, low, ref rest @ ..] => {
+                ((high & 3) << 6 | (middle & 7) << 3 | (low & 7), rest)
+            }
+            [byte, ref rest @ ..] => (byte, rest),
+            [] => return OsString::from_vec(bytes).into(),
+        };
+        bytes.push(byte);
+        field = rest;
+    }
+}

@@ -1,0 +1,177 @@
+"""Volumes come and go under the beacon. The scenes share one process, in a mount namespace."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.support.beacons import PatientTicker, Ticker, await_watchers, state_run
+from tests.support.waiting import wait_for
+
+CLOCK_REALTIME_COARSE = 5
+
+
+def mount(point, source=None):
+    how = ["--bind", source] if source else ["-t", "tmpfs", "volume"]
+    subprocess.run(["mount", "-n", *how, point], check=True)
+
+
+def unmount(point):
+    # Lazily, since the watcher may be listing a directory there.
+    subprocess.run(["umount", "-nl", point], check=True)
+
+
+def make(root, names):
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).mkdir() if name.endswith("/") else (root / name).touch()
+
+
+def changes(minion):
+    """Tick at a time that is later than the stamp of every file so far."""
+    now = time.time()
+    wait_for(lambda: time.clock_gettime(CLOCK_REALTIME_COARSE) > now, "the clock", interval=0.001)
+    return [it for it in minion.changes() if not it[0].startswith(("IN_IGNORED", "IN_UNMOUNT"))]
+
+
+def expect(minion, *expected):
+    seen = changes(minion)
+    assert seen == list(expected), seen
+
+
+def start(root, path, *settings, kind=PatientTicker):
+    files = {str(root / path): {"mask": ["create", "delete"], "recurse": True}}
+    minion = kind(root / "minion", {"inotify": [{"files": files}, *settings]}, hotpath=["beacons"])
+    changes(minion)
+    return minion
+
+
+def assert_watched(minion, folder):
+    for change, act in (("IN_CREATE", Path.touch), ("IN_DELETE", Path.unlink)):
+        act(folder / "probe")
+        expect(minion, (change, "probe"))
+
+
+def mounted_late_and_again(root):
+    make(root, "data/")
+    with start(root, "data/app") as minion:
+        for _ in range(2):
+            mount(root / "data")
+            make(root, "data/app/f")
+            expect(minion, ("IN_CREATE|IN_ISDIR", "app"), ("IN_CREATE", "f"))
+            assert_watched(minion, root / "data/app")
+            unmount(root / "data")
+            expect(minion, ("IN_DELETE|IN_ISDIR", "app"))
+
+
+def mounted_on_the_path(root):
+    """The end of a bind mount is one that inotify does not tell of."""
+    make(root, "data/ volume/sub/old")
+    with start(root, "data") as minion:
+        mount(root / "data", root / "volume")
+        expect(minion, ("IN_CREATE|IN_ISDIR", "data"))
+        assert_watched(minion, root / "data/sub")
+        unmount(root / "data")
+        expect(minion, ("IN_CREATE|IN_ISDIR", "data"))
+        make(root, "volume/elsewhere")
+        assert_watched(minion, root / "data")
+
+
+def mounted_inside_a_linked_tree(root):
+    point = root / "tree/a b\\c"
+    make(point, "covered")
+    make(root, "volume/sub/old")
+    (root / "link").symlink_to("tree")
+    with start(root, "link") as minion:
+        for source in (root / "volume", None):
+            mount(point, source)
+            make(point, "new")
+            expect(minion, ("IN_CREATE", "new"))
+            assert_watched(minion, point / "sub" if source else point)
+            unmount(point)
+            expect(minion)
+            assert_watched(minion, point)
+
+
+def mounted_where_a_link_leads(root):
+    make(root, "data/")
+    (root / "link").symlink_to("data/app")
+    with start(root, "link") as minion:
+        mount(root / "data")
+        expect(minion)
+        make(root, "data/app/")
+        expect(minion, ("IN_CREATE|IN_ISDIR", "link"))
+        assert_watched(minion, root / "link")
+
+
+def mounted_elsewhere(root):
+    make(root, "data/sub/ other/")
+    files = {str(root / "data"): {"mask": ["create", "modify"], "recurse": True}}
+    with start(root, "data", {"files": files}) as minion:
+        # Another beacon's listings would be hidden from this one, so stock is the witness.
+        files = {str(root / "data"): {"mask": ["open"], "recurse": True}}
+        witness = Ticker(root / "stock", {"inotify": [{"files": files}]}, hotpath=False)
+        witness.tick()
+        witness.drain()
+        (root / "data/sub/f").write_text("x")
+        await_watchers()
+        mount(root / "other")
+        expect(minion, ("IN_CREATE", "f"), ("IN_MODIFY", "f"))
+        assert witness.changes() == [("IN_OPEN", "f")]
+
+
+def mounted_by_a_state_run(root):
+    make(root, "data/")
+    with start(root, "data/app", {"disable_during_state_run": True}) as minion:
+        with state_run(minion):
+            await_watchers()
+            mount(root / "data")
+            make(root, "data/app/f")
+        expect(minion)
+        assert_watched(minion, root / "data/app")
+
+
+def forked(root):
+    def holds_the_table():
+        return any(it.resolve().name == "mountinfo" for it in Path("/proc/self/fd").iterdir())
+
+    with start(root, "data"):
+        assert holds_the_table()
+        if (child := os.fork()) == 0:
+            os._exit(holds_the_table())
+        assert os.waitpid(child, 0)[1] == 0
+    assert not holds_the_table()
+
+
+def without_proc(root):
+    make(root, "data/")
+    mount("/proc")
+    minion = start(root, "data", kind=Ticker)
+    mount(root / "data")
+    wait_for(lambda: ("IN_CREATE|IN_ISDIR", "data") in minion.changes(), "the volume")
+    make(root, "data/f")
+    wait_for(lambda: ("IN_CREATE", "f") in minion.changes(), "the file")
+
+
+SCENES = [
+    mounted_late_and_again,
+    mounted_on_the_path,
+    mounted_inside_a_linked_tree,
+    mounted_where_a_link_leads,
+    mounted_elsewhere,
+    mounted_by_a_state_run,
+    forked,
+    without_proc,
+]
+
+
+def test_a_path_is_watched_on_whatever_volume_it_is_now(scratch):
+    command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", __name__, scratch]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    for scene in SCENES:
+        scene(Path(sys.argv[1], scene.__name__))

@@ -166,8 +166,10 @@ class Proxy(Minion):
         return [*super().command(), "--proxyid", self.id, "--disable-keepalive"]
 
 
-def test_salt_proxy(top, scratch):
-    with Proxy(scratch / "proxy", top, **TRACED, **QUIET, proxy={"proxytype": "dummy"}) as proxy:
+def test_salt_proxy_that_detects_its_transport(top, scratch):
+    # Detection gives each try one second, which a busy master can miss.
+    config = {"proxy": {"proxytype": "dummy"}, "transport": "detect", "auth_tries": 60}
+    with Proxy(scratch / "proxy", top, **TRACED, **QUIET, **config) as proxy:
         assert proxy.ask("cp.get_file_str", "salt://greeting") == "hello"
         assert proxy.ask("hotpath.status")["client"]["replies"] > 0
     assert len({pid for pid, _ in users(proxy)}) >= 2

@@ -94,10 +94,14 @@ class Peer:
     """A ROUTER socket like a master's. It echoes each load, unless the load has one of these keys.
 
     ``drop``: never answer. ``hold``: answer ahead of the next answer. ``frames``: answer with them.
+    With `answer`, it says that in place of each echo.
     """
 
-    def __init__(self, host="127.0.0.1", port="*"):
+    def __init__(self, host="127.0.0.1", port="*", answer=None):
         self.loads = []
+        #: When each load came.
+        self.times = []
+        self._answer = answer and salt.payload.dumps(answer)
         #: The connection that each load came on.
         self.senders = []
         self._context = zmq.Context()
@@ -124,12 +128,13 @@ class Peer:
                 sender, empty, payload = self._socket.recv_multipart()
                 load = salt.payload.loads(payload)
                 self.senders.append(sender)
+                self.times.append(time.monotonic())
                 self.loads.append(load)
                 orders = load if isinstance(load, dict) else {}
                 if "drop" in orders:
                     continue
                 frames = [bytes.fromhex(frame) for frame in orders.get("frames", [])]
-                held.append([sender, empty, *(frames or [payload])])
+                held.append([sender, empty, *(frames or [self._answer or payload])])
                 while held and "hold" not in orders:
                     self._socket.send_multipart(held.pop(0))
 

@@ -4,12 +4,9 @@ import socket
 import threading
 import time
 
-import salt.channel.client
-import salt.minion
 import zmq
-from salt.exceptions import SaltClientError, SaltReqTimeoutError
+from salt.exceptions import SaltReqTimeoutError
 
-from saltext.hotpath import _native
 from tests.support.ports import free_port
 from tests.support.requests import DROP, Peer, connections_to, in_flight, run_script
 from tests.support.waiting import wait_for
@@ -82,44 +79,6 @@ def test_it_backs_off_from_a_peer_that_hangs_up(loop):
     loop.finish(future)
     gaps = [later - sooner for sooner, later in zip(times, times[1:])]
     assert [gap >= 0.05 * 2**n for n, gap in enumerate(gaps)] == [True] * 5
-
-
-def time_attempts_to_connect(loop, **opts):
-    """Return how long each of four attempts takes a minion whose master refuses at once."""
-
-    class Refused(salt.minion.Minion):
-        def __init__(self):
-            self.opts = {"id": "refused", "master": "127.0.0.1", **opts}
-            self.timeout = self.safe = None
-
-        def eval_master(self, *_):
-            raise SaltClientError("refused")
-
-        def destroy(self):
-            pass
-
-    times = []
-    for failed in (False, True, True, True):
-        start = time.monotonic()
-        # A syndic, too, makes a new object each time.
-        assert str(loop.finish(loop.start(Refused().connect_master, failed))) == "refused"
-        times.append(time.monotonic() - start)
-    return times
-
-
-def test_a_minion_pauses_ever_longer_between_attempts(loop):
-    times = time_attempts_to_connect(loop, hotpath=True, recon_default=200)
-    assert [took >= least for took, least in zip(times, [0, 0.1, 0.2, 0.4])] == [True] * 4
-
-
-def test_with_the_part_off_it_does_not(loop):
-    assert max(time_attempts_to_connect(loop, recon_default=60_000)) < 30
-
-
-def test_pauses_are_random():
-    pauses = {_native.reconnect_pause(3, 1, 10) for _ in range(50)}
-    assert len(pauses) > 40
-    assert all(2 <= pause <= 4 for pause in pauses)
 
 
 def test_a_process_that_is_out_of_descriptors_recovers(peer):

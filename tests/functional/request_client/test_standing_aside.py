@@ -14,6 +14,8 @@ CASES = (
     ("request_client", "sys.modules['saltext.hotpath._native'] = None"),
     ("request_client", "RequestClient.drain = lambda self: None"),
     ("request_client", "salt.minion.Minion.connect_master = lambda self, why: None"),
+    ("request_client", "salt.minion.MinionBase.eval_master = lambda self, how: None"),
+    ("request_client", "salt.channel.client.AsyncPubChannel.connect = lambda self, to: None"),
 )
 
 
@@ -61,6 +63,8 @@ def test_off_means_off(results):
         (1, "the native module cannot be loaded"),
         (2, "RequestClient.drain is new"),
         (3, "connect_master takes (self, why)"),
+        (4, "eval_master takes (self, how)"),
+        (5, "AsyncPubChannel.connect takes (self, to)"),
     ],
 )
 def test_stock_runs_when_we_cannot(results, case, cause):

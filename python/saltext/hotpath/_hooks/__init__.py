@@ -44,6 +44,7 @@ SEAMS: tuple[Seam, ...] = (
     Seam("request_client", "salt.transport", "request_client"),
     Seam("request_client", "salt.transport.zeromq", "zeromq_clients"),
     Seam("request_client", "salt.crypt", "sign_in_race"),
+    Seam("request_client", "salt.channel.client", "connect_master"),
     Seam("request_client", "salt.minion", "connect_master"),
     Seam("status", "salt.master", "daemons"),
     Seam("status", "salt.minion", "daemons"),

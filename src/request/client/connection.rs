@@ -5,12 +5,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use zmq::SocketEvent::{CONNECT_RETRIED, DISCONNECTED};
+use zmq::SocketEvent::{CONNECT_RETRIED, CONNECTED, DISCONNECTED};
 
-use super::contexts;
+use super::{contexts, upload};
 
 const NEVER_MS: i32 = i32::MAX / 2;
 
@@ -41,6 +43,8 @@ pub struct Connection {
     socket: zmq::Socket,
     monitor: zmq::Socket,
     established: bool,
+    /// libzmq's own descriptor, once the monitor has named it.
+    tcp: Option<RawFd>,
     _lease: Arc<zmq::Context>,
 }
 
@@ -53,6 +57,7 @@ impl Connection {
             socket: context.socket(zmq::REQ)?,
             monitor: context.socket(zmq::PAIR)?,
             established: false,
+            tcp: None,
             _lease: context,
         };
         let Self {
@@ -72,7 +77,7 @@ impl Connection {
 
         let name = format!("inproc://{}", SERIAL.fetch_add(1, Ordering::Relaxed));
         // After a protocol error libzmq gives up for good, and tells only of the disconnection.
-        let events = CONNECT_RETRIED.to_raw() | DISCONNECTED.to_raw();
+        let events = CONNECTED.to_raw() | CONNECT_RETRIED.to_raw() | DISCONNECTED.to_raw();
         uninterrupted(|| socket.monitor(&name, events.into()))?;
         monitor.set_linger(0)?;
         uninterrupted(|| monitor.connect(&name))?;
@@ -88,13 +93,26 @@ impl Connection {
         [&self.socket, &self.monitor]
     }
 
-    /// Takes in the monitor's news, all of which is bad.
-    pub fn has_failed(&self) -> bool {
-        receive(&self.monitor).is_some()
+    /// Takes in the monitor's news.
+    pub fn has_failed(&mut self) -> bool {
+        while let Some(event) = receive(&self.monitor) {
+            match event.split_first_chunk() {
+                Some((&kind, value)) if u16::from_ne_bytes(kind) == CONNECTED.to_raw() => {
+                    self.tcp = value.try_into().ok().map(RawFd::from_ne_bytes);
+                }
+                _ => return true,
+            }
+        }
+        false
+    }
+
+    /// Whether a request is still on its way out, and has made headway `within` that time.
+    pub fn is_sending(&self, within: Duration) -> bool {
+        self.tcp.is_some_and(|tcp| upload::is_moving(tcp, within))
     }
 
     /// Whether it is up, and awaits no reply.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_sound(&mut self) -> bool {
         !self.has_failed() && self.is_ready()
     }
 

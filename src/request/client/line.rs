@@ -184,6 +184,9 @@ impl<P: AsRef<[u8]>> Line<P> {
     }
 
     fn expire(&mut self, shared: &mut Shared, now: Instant) {
+        if let Some(connection) = &self.connection {
+            (self.session).renew(now, |within| connection.is_sending(within));
+        }
         let in_flight = self.session.in_flight();
         while let Some(ticket) = self.session.expire(now) {
             if in_flight == Some(ticket) {

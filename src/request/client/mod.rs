@@ -17,6 +17,7 @@ mod parking;
 mod poller;
 mod reactor;
 mod session;
+mod upload;
 
 pub use backoff::Backoff;
 pub use connection::{Endpoint, Keepalive};

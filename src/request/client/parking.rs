@@ -58,7 +58,7 @@ pub fn park(endpoint: &Endpoint, connection: Connection, replied_at: Instant, no
 pub fn take(endpoint: &Endpoint, now: Instant) -> Option<Connection> {
     let mut lot = lock(lot());
     let index = (lot.parked.iter()).rposition(|it| it.endpoint == *endpoint && now < it.until)?;
-    let connection = lot.parked.remove(index)?.connection;
+    let mut connection = lot.parked.remove(index)?.connection;
     connection.is_sound().then_some(connection)
 }
 

@@ -48,6 +48,8 @@ pub struct Session<P> {
     unsent: BTreeMap<Ticket, Unsent<P>>,
     /// The request that the connection's next message answers.
     in_flight: Option<Ticket>,
+    /// The timeout of the request that was sent last.
+    last_timeout: Option<Duration>,
     /// The request that went down with the last connection, and when, until there is another.
     lost: Option<(Ticket, Instant)>,
     backlog: usize,
@@ -63,6 +65,7 @@ impl<P: AsRef<[u8]>> Session<P> {
             deadlines: BTreeSet::new(),
             unsent: BTreeMap::new(),
             in_flight: None,
+            last_timeout: None,
             lost: None,
             backlog: 0,
             backlog_limit,
@@ -101,6 +104,7 @@ impl<P: AsRef<[u8]>> Session<P> {
             && let Some((&ticket, next)) = self.unsent.first_key_value()
             && send(next.payload.as_ref())
         {
+            self.last_timeout = next.timeout;
             self.free_payload(ticket);
             self.in_flight = Some(ticket);
         }
@@ -111,6 +115,17 @@ impl<P: AsRef<[u8]>> Session<P> {
         self.failures = None;
         if let Some(ticket) = self.in_flight {
             self.forget(ticket);
+        }
+    }
+
+    /// Gives the request in flight its timeout anew, if it is overdue and `is_sending` says that it
+    /// is still going out. Over a slow link, each retry would otherwise be cut off in its turn.
+    pub fn renew(&mut self, now: Instant, is_sending: impl FnOnce(Duration) -> bool) {
+        if let (Some(ticket), Some(timeout)) = (self.in_flight, self.last_timeout)
+            && self.open[&ticket].is_some_and(|deadline| deadline <= now)
+            && is_sending(timeout / 2)
+        {
+            self.move_deadline(ticket, |_| now + timeout);
         }
     }
 
@@ -141,12 +156,8 @@ impl<P: AsRef<[u8]>> Session<P> {
 
     /// Notes that the connection is up, so a retry of a lost request need wait no longer.
     pub fn connected(&mut self) {
-        if let Some((ticket, lost_at)) = self.lost.take()
-            && let Some(Some(deadline)) = self.open.get_mut(&ticket)
-        {
-            self.deadlines.remove(&(*deadline, ticket));
-            *deadline = (*deadline).min(lost_at + AFTER_LOSS);
-            self.deadlines.insert((*deadline, ticket));
+        if let Some((ticket, lost_at)) = self.lost.take() {
+            self.move_deadline(ticket, |deadline| deadline.min(lost_at + AFTER_LOSS));
         }
     }
 
@@ -190,6 +201,14 @@ impl<P: AsRef<[u8]>> Session<P> {
             ..RECONNECT
         };
         Some(failures.last + backoff.pause(failures.in_a_row, failures.jitter))
+    }
+
+    fn move_deadline(&mut self, ticket: Ticket, to: impl FnOnce(Instant) -> Instant) {
+        if let Some(Some(deadline)) = self.open.get_mut(&ticket) {
+            self.deadlines.remove(&(*deadline, ticket));
+            *deadline = to(*deadline);
+            self.deadlines.insert((*deadline, ticket));
+        }
     }
 
     fn count_failure(&mut self, now: Instant) {
@@ -299,6 +318,20 @@ mod tests {
         assert_eq!(session.expire(now + 59 * SECOND), None);
         assert_eq!(session.expire(now + 60 * SECOND), Some(0));
         assert_eq!(session.connect_at(now), None);
+    }
+
+    #[test]
+    fn only_a_request_that_is_going_out_outlasts_its_timeout() {
+        let (mut session, now) = (session(1), Instant::now());
+        session.submit(0, empty(), Some(2 * SECOND), now).unwrap();
+        session.submit(1, empty(), Some(2 * SECOND), now).unwrap();
+        session.send_next(|_| true);
+        session.renew(now + SECOND, |_| unreachable!("it is not overdue"));
+        session.renew(now + 2 * SECOND, |within| within == SECOND);
+        assert_eq!(session.expire(now + 2 * SECOND), Some(1));
+        assert_eq!(session.next_deadline(), Some(now + 4 * SECOND));
+        session.renew(now + 4 * SECOND, |_| false);
+        assert_eq!(session.expire(now + 4 * SECOND), Some(0));
     }
 
     #[test]

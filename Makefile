@@ -2,8 +2,8 @@
 SALTS ?= 3006.6 3006 3007 3008
 # What pytest runs for each of them, such as: make pytest TESTS='tests/unit -k config'
 TESTS ?= tests/unit tests/functional tests/integration
-# How many suites `make test` runs at once. Two cores carry five.
-JOBS ?= 5
+# How many suites `make test` runs at once. Two cores carry six.
+JOBS ?= 6
 # The one version that has every fault.
 DEMO_SALT ?= 3006.6
 # What `make wheel` builds for.
@@ -48,9 +48,11 @@ test: system-for-tests $(TOOLS)/.done
 	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going --old-file=extras --old-file=debug \
 		pytest soak-test mixed-test install-test
 
-# What needs no wheel. Its light end runs while the wheel's last steps use only one core.
+# What needs no wheel. It lets the wheel go ahead, so that its own light end runs while the wheel's
+# last steps use only one core.
 beside-the-wheel:
-	$(MAKE) --jobs=1 cargo-test lint $(SALTS:%=$(ENVS)/%/.done) debug-test
+	nice -n 3 $(MAKE) --jobs=1 lint $(SALTS:%=$(ENVS)/%/.done)
+	$(MAKE) --jobs=1 --old-file=debug cargo-test debug-test
 
 demo: extras $(ENVS)/$(DEMO_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/$(DEMO_SALT)/bin/python -m tests.faults

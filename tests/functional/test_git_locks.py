@@ -31,7 +31,6 @@ from tests.support.git_locks import (
     Stall,
     StallingServer,
     adopt_orphans,
-    find_ssh,
     fork,
     git_at_work,
     holder,
@@ -41,6 +40,7 @@ from tests.support.git_locks import (
     lock_file,
     lose_kernel_locks,
 )
+from tests.support.git_servers import openssh
 from tests.support.logs import warnings_of
 from tests.support.waiting import wait_for
 
@@ -184,7 +184,7 @@ class TestDeath:
             assert not any(is_running(it.pid) for it in helpers)
 
     def test_an_ssh_that_outlives_its_fetch_is_ended(self, cache, remote):
-        ssh = find_ssh()
+        ssh = openssh("ssh")
 
         def fetch():
             os.environ["GIT_SSH_COMMAND"] = f"'{ssh}' -F /dev/null"

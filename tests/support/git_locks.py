@@ -224,11 +224,6 @@ def git_at_work(folder, *arguments):
     return subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
 
-def find_ssh():
-    finder = [Path(__file__).parents[2] / "ci" / "find-program", "ssh", "openssh"]
-    return subprocess.run(finder, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
-
-
 def kill_all(pids):
     """Kill the processes as a power cut would: none sees another die."""
     for number in (signal.SIGSTOP, signal.SIGKILL):

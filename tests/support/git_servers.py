@@ -198,9 +198,13 @@ def _sshd():
     return Path(subprocess.run([finder], check=True, stdout=subprocess.PIPE, text=True).stdout[:-1])
 
 
+def openssh(program):
+    """Return the path of the machine's `program`, or of the one that came with a fetched sshd."""
+    return shutil.which(program) or _sshd().with_name(program)
+
+
 def ssh_keygen(*arguments):
-    program = shutil.which("ssh-keygen") or _sshd().with_name("ssh-keygen")
-    subprocess.run([program, "-q", *arguments], check=True, capture_output=True)
+    subprocess.run([openssh("ssh-keygen"), "-q", *arguments], check=True, capture_output=True)
 
 
 def make_key(path, kind="ed25519", passphrase=""):

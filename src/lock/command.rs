@@ -127,6 +127,8 @@ fn git_command(line: &str) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn command(line: &str) -> Command {
@@ -182,6 +184,16 @@ mod tests {
                     assert_eq!(may_own, expected, "{line}: {name}");
                 }
             }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn no_value_or_argument_hides_the_command(value in "[^\0]{0,12}", rest in "(?s).{0,20}") {
+            let line = format!("git\0-c\0{value}\0--bare\0fetch\0{rest}");
+            prop_assert_eq!(Command::of("git", &line), Command::Does(Work::Update));
         }
     }
 }

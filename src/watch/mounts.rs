@@ -100,3 +100,42 @@ fn unescape(mut field: &[u8]) -> PathBuf {
         field = rest;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Mostly the bytes that mean something to the parser.
+    fn text() -> impl Strategy<Value = Vec<u8>> {
+        let special = proptest::sample::select(&b" \t\n\\0147"[..]);
+        vec(prop_oneof![3 => special, 1 => any::<u8>()], 0..40)
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn a_mount_point_is_read_as_the_kernel_had_it(point in text()) {
+            let mut line = b"36 35 0:7 / ".to_vec();
+            for &byte in &point {
+                if b" \t\n\\".contains(&byte) {
+                    line.extend(format!("\\{byte:03o}").bytes());
+                } else {
+                    line.push(byte);
+                }
+            }
+            line.extend(b" rw - tmpfs volume rw");
+            let point = OsString::from_vec(point).into();
+            prop_assert_eq!(parse(&line), Some(Mount { identity: b"36 35 0:7 /".into(), point }));
+        }
+
+        #[test]
+        fn any_line_with_five_fields_is_a_mount(line in text()) {
+            let has_five = line.split(|&byte| byte == b' ').nth(4).is_some();
+            prop_assert_eq!(parse(&line).is_some(), has_five);
+        }
+    }
+}

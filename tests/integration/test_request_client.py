@@ -76,6 +76,7 @@ def minion(top, twin):
     with scratch_folder() as folder, twin.events() as events:
         minion = Minion(folder / "both", top, **TRACED, **QUIET, source_address="127.0.0.7")
         minion.configure(master=["127.0.0.1", "127.0.0.2"])
+        minion.register_with(twin)
         with minion:
             wait_for(lambda: events.seen("salt/minion/both/start"), "the second master")
             yield minion
@@ -140,7 +141,7 @@ def test_the_python_api_with_no_import_of_ours(twin, minion):
 
 def test_two_sign_ins_that_overlap_both_end(top, scratch):
     minion = Minion(scratch / "twice", top, hotpath="request_client")
-    (minion.root / "pki").mkdir()
+    minion.register_with(top)
     opts = {**minion.opts, "master_uri": address_of(top), "auth_events": False}
     auths = []
 
@@ -215,6 +216,7 @@ def test_failover(top, twin, scratch):
         auth_timeout=3,
     )
     minion.configure(master=["127.0.0.1", "127.0.0.2"], master_alive_interval=1)
+    minion.register_with(top)
     top.signal(signal.SIGSTOP)
     try:
         minion.start()

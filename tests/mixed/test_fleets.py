@@ -63,7 +63,8 @@ def test_failover_from_a_patched_master_to_a_stock_one_and_back(scratch, start):
     site.assert_deploys(first, minions)
     assert list(map(is_patched, [first, *minions])) == [True, True, False]
 
-    (second.root / "pki").mkdir()
+    for minion in minions:
+        minion.register_with(second)
     for key in ("master.pem", "master.pub"):
         shutil.copy(first.root / "pki" / key, second.root / "pki")
     for old, new in [(first, second), (second, first)]:

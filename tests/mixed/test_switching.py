@@ -20,6 +20,7 @@ def test_on_off_and_on_again(scratch):
     site = Site(scratch)
     master = site.master(
         "master",
+        auto_accept=False,
         # So gitfs and winrepo have our provider, and pillar keeps stock's cache under our locks.
         git_pillar_provider="gitpython",
         winrepo_dir_ng=str(scratch / "winrepo"),
@@ -30,7 +31,7 @@ def test_on_off_and_on_again(scratch):
 
     for release, is_on in [("switched-on", True), ("switched-off", False), ("back-on", True)]:
         site.publish(release)
-        master.configure(hotpath=is_on, auto_accept=keys is None)
+        master.configure(hotpath=is_on)
         minion.configure(hotpath=is_on)
         with master, minion:
             assert is_patched(master) is is_patched(minion) is is_on

@@ -7,6 +7,7 @@ import contextlib
 import getpass
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from types import MappingProxyType
 import psutil
 import salt.client
 import salt.config
+import salt.crypt
 import salt.payload
 import salt.utils.event
 import yaml
@@ -27,6 +29,8 @@ from tests.support.ports import free_port
 from tests.support.waiting import wait_for
 
 BIN = Path(sys.executable).parent
+#: Salt 3008 renamed it.
+_write_keys = getattr(salt.crypt, "write_keys", salt.crypt.gen_keys)
 
 
 class Node:
@@ -260,6 +264,25 @@ class Minion(Node):
     @property
     def opts(self):
         return salt.config.minion_config(str(self.conf / "minion"))
+
+    def register_with(self, master):
+        """Have `master` trust this minion's key before the first sign-in.
+
+        With ``auto_accept`` alone, a sign-in that overlaps the first one, as a retry can, may be
+        denied: its worker reads the key's file before the other worker has filled it.
+        """
+        own, accepted = self.root / "pki", master.root / "pki" / "minions"
+        for folder in (own, accepted):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not (own / "minion.pem").exists():
+            _write_keys(str(own), "minion", 2048)
+        if not (accepted / self.id).exists():
+            shutil.copy(own / "minion.pub", accepted / self.id)
+
+    def spawn(self):
+        if self.master:
+            self.register_with(self.master)
+        super().spawn()
 
     def start(self):
         with self.master.events() as self._startup:

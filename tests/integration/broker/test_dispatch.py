@@ -28,7 +28,7 @@ def test_stock_and_patched_minions_and_the_salt_command_are_served(master, scrat
     with Minion(scratch / "stock", master) as minion:
         assert master.cli("salt", "-t60", minion.id, "pillar.ls") == {minion.id: ["for"]}
     patched = Minion(scratch / "patched", master, hotpath=True)
-    (patched.root / "pki").mkdir()
+    patched.register_with(master)
     copy = patched.call("cp.get_file", "salt://big", str(scratch / "copy"))
     assert copy == str(scratch / "copy")
     assert (scratch / "copy").read_bytes() == (master.states / "big").read_bytes()

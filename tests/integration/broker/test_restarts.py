@@ -32,7 +32,7 @@ def test_a_stock_minion_asks_again_for_a_pillar_whose_worker_died(master, scratc
     gate = scratch / "gate"
     gate.touch()
     minion = Minion(scratch / "again", master, grains={"name": "again", "gate": str(gate)})
-    (minion.root / "pki").mkdir()
+    minion.register_with(master)
     with concurrent.futures.ThreadPoolExecutor() as threads:
         try:
             call = threads.submit(minion.call, "pillar.ls")

@@ -41,6 +41,8 @@ def stall(master, folder, hotpath, say):
         log_level="quiet",
         mine_enabled=False,
         acceptance_wait_time=1,
+        # By default, 3007 and later repeat a sign-in for ever and log no failed attempt.
+        master_tries=1,
         auth_timeout=5,
         auth_tries=1,
         request_channel_timeout=10,
@@ -50,7 +52,7 @@ def stall(master, folder, hotpath, say):
         events = stack.enter_context(master.events())
         stack.callback(minion.stop)
         with _frozen_at_the_first_pillar(master, minion, say):
-            # The first attempt fails at the pillar, and the second at signing in.
+            # The first attempt fails at the pillar. The second may not get that far.
             before = _log_start(minion).count(_FAILED_ATTEMPT)
             wait_for(
                 lambda: _log_start(minion).count(_FAILED_ATTEMPT) >= before + 2,

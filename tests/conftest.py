@@ -5,6 +5,7 @@ import pytest
 import salt._logging
 
 from tests.support.daemons import Master, Node, scratch_folder
+from tests.support.events import ORDERED
 
 # Importing Salt installs a handler that hoards each record, to write it to a closed stream at exit.
 atexit.unregister(salt._logging.get_temp_handler().flush)
@@ -46,5 +47,5 @@ def scratch():
 @pytest.fixture(scope="session")
 def stock_master():
     """One master with no part on, shared by the tests that neither harm nor reconfigure it."""
-    with scratch_folder() as folder, Master(folder / "master") as master:
+    with scratch_folder() as folder, Master(folder / "master", **ORDERED) as master:
         yield master

@@ -2,6 +2,7 @@
 
 from tests.support.beacons import Reported, inotify_descriptors
 from tests.support.daemons import Master, Minion
+from tests.support.events import ORDERED
 
 REFRESHES = 5
 
@@ -11,7 +12,7 @@ LOST = f"File events lost, of {REFRESHES}"
 
 def play(folder, hotpath, say):
     say("Starting a master")
-    with Master(folder / "master", hotpath=hotpath) as master:
+    with Master(folder / "master", hotpath=hotpath, **ORDERED) as master:
         return play_under(master, folder, hotpath, say)
 
 

@@ -8,7 +8,8 @@ import yaml
 
 from tests.faults import leaky_refresh
 from tests.support.beacons import Reported, inotify_descriptors
-from tests.support.daemons import Master, Minion, scratch_folder
+from tests.support.daemons import Master, Minion, Proxy, scratch_folder
+from tests.support.events import ORDERED
 from tests.support.waiting import wait_for
 
 #: By default Salt repeats a return, or on 3006.6 a batch, that the master takes 5 seconds over.
@@ -69,10 +70,10 @@ def test_no_kind_of_refresh_leaks_loses_or_repeats(minion, reported, scratch, pl
         (scratch / function).touch()
         minion.ask(function)
     with minion.bus() as bus:
-        for number in range(200):
+        for number in range(1000):
             bus.fire_event({}, "beacons_refresh")
             (scratch / str(number)).touch()
-    assert reported.flush() == [*refreshes, *map(str, range(200))]
+    assert reported.flush() == [*refreshes, *map(str, range(1000))]
     assert inotify_descriptors(minion.loop_pid) == descriptors
     assert len(descriptors) == 1
 
@@ -118,6 +119,23 @@ def test_a_burst_of_several_ticks_arrives_in_order_while_pings_are_answered(
     assert reported.flush() == names
 
 
+def test_a_proxy_minion_keeps_its_watch_through_refreshes(stock_master, scratch):
+    watched = scratch / "watched"
+    watched.mkdir()
+    config = {"hotpath": True, "beacons": {"inotify": creations(watched)}, **PATIENT}
+    proxy = Proxy(scratch / "device", stock_master, **config)
+    with proxy, Reported(stock_master, proxy, watched) as reported:
+        reported.flush()
+        (descriptor,) = inotify_descriptors(proxy.process.pid)
+        refreshes = ["saltutil.refresh_beacons", "saltutil.refresh_pillar"]
+        for function in refreshes:
+            (watched / function).touch()
+            proxy.ask(function)
+        assert reported.flush() == refreshes
+        assert inotify_descriptors(proxy.process.pid) == [descriptor]
+        assert proxy.ask("hotpath.status")["beacons"]["inotify"]["paths"] == [str(watched)]
+
+
 SERVICE_MODULE = """
 import os
 def status(name):
@@ -134,7 +152,7 @@ def reacting_master():
             yaml.dump({"heal": {"local.state.highstate": [reaction]}})
         )
         reactor = [{"salt/beacon/*/service/web": [str(folder / "react.sls")]}]
-        with Master(folder / "master", reactor=reactor) as master:
+        with Master(folder / "master", reactor=reactor, **ORDERED) as master:
             (master.states / "top.sls").write_text("base: {'*': [nothing]}")
             (master.states / "nothing.sls").write_text("nothing: test.nop")
             yield master

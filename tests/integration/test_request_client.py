@@ -8,7 +8,7 @@ import pytest
 import salt.crypt
 
 from tests.faults import lost_reply, stuck_master
-from tests.support.daemons import BIN, Master, Minion, scratch_folder
+from tests.support.daemons import BIN, Master, Minion, Proxy, scratch_folder
 from tests.support.faults import with_and_without_the_fault
 from tests.support.logs import our_crashes
 from tests.support.monitoring import status
@@ -159,17 +159,9 @@ def test_two_sign_ins_that_overlap_both_end(top, scratch):
     assert auths[0].creds["aes"] == auths[1].creds["aes"] is not None
 
 
-class Proxy(Minion):
-    role = "proxy"
-    program = "salt-proxy"
-
-    def command(self):
-        return [*super().command(), "--proxyid", self.id, "--disable-keepalive"]
-
-
 def test_salt_proxy_that_detects_its_transport(top, scratch):
     # Detection gives each try one second, which a busy master can miss.
-    config = {"proxy": {"proxytype": "dummy"}, "transport": "detect", "auth_tries": 60}
+    config = {"transport": "detect", "auth_tries": 60}
     with Proxy(scratch / "proxy", top, **TRACED, **QUIET, **config) as proxy:
         assert proxy.ask("cp.get_file_str", "salt://greeting") == "hello"
         assert proxy.ask("hotpath.status")["client"]["replies"] > 0

@@ -33,6 +33,9 @@ def _is_busy_watcher(task):
         if (task / "comm").read_text() != "hotpath-watch\n":
             return False
         call = (task / "syscall").read_text().split()
+        # A thread that is stopped as it wakes still shows its poll.
+        if "(sleeping)" not in (task / "status").read_text():
+            return True
     except (FileNotFoundError, ProcessLookupError):
         return False
     # At rest, it polls its bell and its inotify instance, if it has one, with no timeout.
@@ -145,7 +148,10 @@ class Reported:
         return [name for name in self._all() if not name.startswith("marker-")]
 
     def flush(self):
-        """Make files until one is reported. By then, so is all before it that ever will be."""
+        """Make files until one is reported.
+
+        By then, on an `ORDERED` master, so is all before it that ever will be.
+        """
         markers = set()
 
         def has_arrived():

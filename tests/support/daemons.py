@@ -310,6 +310,17 @@ class Minion(Node):
         return self.cli("salt-call", *arguments)["local"]
 
 
+class Proxy(Minion):
+    role = "proxy"
+    program = "salt-proxy"
+
+    def __init__(self, root, master, **config):
+        super().__init__(root, master, proxy={"proxytype": "dummy"}, **config)
+
+    def command(self):
+        return [*super().command(), "--proxyid", self.id, "--disable-keepalive"]
+
+
 @contextlib.contextmanager
 def scratch_folder():
     """Yield a temporary folder whose path is short enough for Salt's sockets."""

@@ -9,6 +9,10 @@ import salt.version
 
 from tests.support.waiting import wait_for
 
+#: Config for a master whose bus keeps the order of a minion's events. Each worker has a connection
+#: of its own to the bus, and a bus that has fallen behind reads them in any order.
+ORDERED = {"worker_threads": 1}
+
 
 class Events:
     """Records a master's event bus from now on."""

@@ -96,5 +96,7 @@ def is_served(member):
 
 
 def events_of(events, tag, count):
+    """Return their data in the order in which workers fired them, which the bus may not keep."""
     wait_for(lambda: len(events.seen(tag)) >= count, f"{count} events")
-    return [data["data"] for _, data in events.seen(tag)]
+    fired = sorted((data for _, data in events.seen(tag)), key=lambda data: data["_stamp"])
+    return [data["data"] for data in fired]

@@ -10,6 +10,7 @@
 //!
 //! - [`fork`] keeps what a process holds out of its forked children.
 //! - [`background`] starts native threads.
+//! - [`owner`] has root write into another user's folder as that user.
 //! - [`libraries`] names the C libraries that are linked in.
 //! - [`msgpack`] reads the format of Salt's messages.
 //!
@@ -21,6 +22,7 @@ pub mod git;
 pub mod libraries;
 pub mod lock;
 pub mod msgpack;
+pub mod owner;
 pub mod request;
 pub mod service;
 pub mod watch;

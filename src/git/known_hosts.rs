@@ -1,11 +1,11 @@
 //! Whether an SSH server is who it was before.
 
-use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use fs_err::{self as fs, File};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
@@ -108,15 +108,14 @@ impl KnownHosts {
     }
 
     fn recall_or_remember(&self, name: &str, key: &[u8]) -> Result<Verdict> {
-        let path = &self.remembered;
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let file = PrivateFd::open(|| File::options().append(true).create(true).open(path))?;
-        file.lock()?;
-        let text = read(path)?;
-        if text.starts_with("# hotpath-known-hosts ") && !text.starts_with(MARK) {
-            let path = path.display();
-            return Err(Error::Refused(format!("{path} is from a later release")));
+        // A known host needs no right to write, and no space.
+        let verdict = judge(&self.read_remembered()?, name, key);
+        if verdict != Verdict::Unknown {
+            return Ok(verdict);
         }
+        let file = self.open_remembered()?;
+        file.lock()?;
+        let text = self.read_remembered()?;
         let verdict = judge(&text, name, key);
         if verdict == Verdict::Unknown {
             let start = match text.chars().last() {
@@ -126,22 +125,47 @@ impl KnownHosts {
             };
             let kind = kind_of(key).ok_or_else(|| Error::refused("the host key is malformed"))?;
             let line = format!("{start}{name} {kind} {}\n", BASE64_STANDARD.encode(key));
-            (&*file).write_all(line.as_bytes())?;
+            let length = file.metadata()?.len();
+            // Half a line, left by a full disk, would read as another key of this host.
+            ((&*file).write_all(line.as_bytes())).inspect_err(|_| drop(file.set_len(length)))?;
             file.sync_all()?;
         }
         Ok(verdict)
     }
+
+    fn read_remembered(&self) -> Result<String> {
+        let text = read(&self.remembered)?;
+        if text.starts_with("# hotpath-known-hosts ") && !text.starts_with(MARK) {
+            let path = self.remembered.display();
+            return Err(Error::Refused(format!("{path} is from a later release")));
+        }
+        Ok(text)
+    }
+
+    fn open_remembered(&self) -> io::Result<PrivateFd<File>> {
+        let path = &self.remembered;
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let open = || PrivateFd::open(|| File::options().append(true).create(true).open(path));
+        open().or_else(|error| {
+            if error.kind() != io::ErrorKind::PermissionDenied || !path.exists() {
+                return Err(error);
+            }
+            // `ssh-keygen -R`, run by root as our own message advises, leaves the file to root.
+            store::replace(path, &fs::read(path)?)?;
+            open()
+        })
+    }
 }
 
 /// A file that exists but cannot be read might hold the key, so that is an error.
-fn read(path: &Path) -> Result<String> {
+fn read(path: &Path) -> io::Result<String> {
     use io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
     match fs::read(path) {
         Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
         Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(String::new()),
         // It would be in another user's home.
         Err(error) if error.kind() == PermissionDenied && !path.exists() => Ok(String::new()),
-        Err(error) => Err(Error::Refused(format!("{}: {error}", path.display()))),
+        Err(error) => Err(error),
     }
 }
 

@@ -16,6 +16,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use super::record::Record;
 use crate::fork::PrivateFd;
+use crate::owner::Owner;
 
 /// The `statfs` types of filesystems that one machine mounts at a time.
 const LOCAL_FILESYSTEMS: [u32; 11] = [
@@ -54,12 +55,15 @@ impl LockFile {
 
     /// Creates the file, locked and filled, unless there is one.
     pub fn create(path: &Path, record: &Record) -> io::Result<Option<Self>> {
-        match Self::create_complete(path, record) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                Self::create_then_fill(path, record)
+        // If root's command dies with the lock, a master that is not root must be able to take over.
+        Owner::of(path.parent().unwrap_or(path)).run(|| {
+            match Self::create_complete(path, record) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                    Self::create_then_fill(path, record)
+                }
+                created => Ok(created.ok()),
             }
-            created => Ok(created.ok()),
-        }
+        })?
     }
 
     /// Names the file last, so that no crash leaves it blank.
@@ -99,6 +103,10 @@ impl LockFile {
             path: path.to_owned(),
             writable: flags.contains(OFlags::RDWR),
         })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn read(&self) -> io::Result<Record> {

@@ -1,7 +1,7 @@
 //! A lock while we have it.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::file::LockFile;
 use super::holder::Holder;
@@ -15,6 +15,7 @@ use crate::fork::ProcessLocal;
 #[derive(Debug)]
 pub struct Hold {
     file: ProcessLocal<Option<LockFile>>,
+    path: PathBuf,
     machine: String,
     predecessor: Option<Holder>,
     pub(super) tidied: Tidied,
@@ -24,12 +25,17 @@ pub struct Hold {
 impl Hold {
     pub(super) fn new(file: LockFile, machine: &str, predecessor: Option<Holder>) -> Self {
         Self {
+            path: file.path().to_owned(),
             file: ProcessLocal::new(Some(file)),
             machine: machine.to_owned(),
             predecessor,
             tidied: Tidied::default(),
             resumed: false,
         }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The dead holder from whom the lock was taken over. Its work may be half done.

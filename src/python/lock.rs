@@ -1,6 +1,6 @@
 //! Bindings of [`crate::lock`].
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -36,8 +36,10 @@ impl GitLock {
 
     fn holder(&self, py: Python) -> PyResult<Option<GitLockHolder>> {
         guarded(|| {
-            let holder = py.detach(|| self.0.holder()).map_err(os_error)?;
-            Ok(holder.map(GitLockHolder))
+            let holder = py.detach(|| self.0.holder());
+            Ok(holder
+                .map_err(|error| os_error(error, self.0.path()))?
+                .map(GitLockHolder))
         })
     }
 
@@ -48,10 +50,12 @@ impl GitLock {
     fn acquire(&self, py: Python) -> PyResult<Outcome> {
         guarded(|| {
             let attempt = py.detach(|| self.0.acquire_with(&mut pause_for_signals));
-            Ok(match attempt.map_err(os_error)? {
-                Attempt::Taken(hold) => Outcome::Taken(GitLockHold(Some(hold))),
-                Attempt::Busy(holder) => Outcome::Busy(GitLockHolder(holder)),
-            })
+            Ok(
+                match attempt.map_err(|error| os_error(error, self.0.path()))? {
+                    Attempt::Taken(hold) => Outcome::Taken(GitLockHold(Some(hold))),
+                    Attempt::Busy(holder) => Outcome::Busy(GitLockHolder(holder)),
+                },
+            )
         })
     }
 }
@@ -112,8 +116,14 @@ impl GitLockHold {
 
 impl GitLockHold {
     fn end(&mut self, py: Python, how: fn(Hold) -> io::Result<()>) -> PyResult<()> {
-        let hold = self.0.take();
-        guarded(|| py.detach(|| hold.map_or(Ok(()), how)).map_err(os_error))
+        let Some(hold) = self.0.take() else {
+            return Ok(());
+        };
+        let path = hold.path().to_owned();
+        guarded(|| {
+            py.detach(|| how(hold))
+                .map_err(|error| os_error(error, &path))
+        })
     }
 }
 
@@ -154,14 +164,14 @@ fn pause_for_signals(duration: Duration) -> io::Result<()> {
     signalled.map_or(Ok(()), |error| Err(io::Error::other(error)))
 }
 
-/// Gives the error the `errno` that Salt goes by, unless it is a signal handler's exception.
-fn os_error(error: io::Error) -> PyErr {
+/// Gives the error its path and the `errno` that Salt goes by, unless a signal handler raised it.
+fn os_error(error: io::Error, path: &Path) -> PyErr {
     error.downcast::<PyErr>().unwrap_or_else(|error| {
         let number = match error.kind() {
             io::ErrorKind::Unsupported => libc::ENOLCK,
             _ => error.raw_os_error().unwrap_or(libc::EIO),
         };
-        PyOSError::new_err((number, error.to_string()))
+        PyOSError::new_err((number, error.to_string(), path.as_os_str().to_owned()))
     })
 }
 

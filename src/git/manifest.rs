@@ -1,6 +1,6 @@
 //! The one file that says what a cache holds. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
 use git2::Oid;
@@ -90,6 +90,18 @@ impl Manifest {
         let prefixes = kinds.iter().filter_map(RefKind::prefix);
         let under = |prefix| (self.refs.keys()).filter_map(move |name| name.strip_prefix(prefix));
         prefixes.flat_map(under).map(str::to_owned).collect()
+    }
+
+    /// The commits that refs point to.
+    pub fn tips(&self) -> HashSet<Oid> {
+        self.refs.values().copied().collect()
+    }
+
+    /// The commit that others are likeliest to share history and files with: that of the default
+    /// branch, or else of any ref.
+    pub fn main_tip(&self) -> Option<Oid> {
+        let tip = self.refs.get(HEAD).or_else(|| self.refs.values().next());
+        tip.copied()
     }
 
     /// Each pack's name, without its extension, and its size.

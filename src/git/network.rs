@@ -1,6 +1,9 @@
 //! Talking to a server: who it is, who we are, and what it has.
 
+mod wants;
+
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -67,13 +70,13 @@ impl<'a> Visit<'a> {
         }
     }
 
-    /// Returns what the server has, after downloading into `repository` the refspecs that `choose`
-    /// picks from it.
+    /// Returns what the server has, after downloading into `repository` the refs that `choose`
+    /// names.
     pub fn fetch(
         &self,
         repository: &Repository,
         depth: Option<Depth>,
-        choose: impl FnOnce(&Advertisement) -> Vec<String>,
+        choose: impl FnOnce(&Advertisement) -> HashSet<String>,
     ) -> Result<Advertisement> {
         self.prepare()?;
         let result = self.link.watched(|| {
@@ -81,8 +84,9 @@ impl<'a> Visit<'a> {
             let (callbacks, proxy) = (Some(self.callbacks()), Some(self.proxy()));
             let mut connection = remote.connect_auth(Direction::Fetch, callbacks, proxy)?;
             let offer = runtime::advertisement(connection.remote())?;
-            let refspecs = choose(&offer);
-            if !refspecs.is_empty() && !offer.refs.is_empty() {
+            let refspecs =
+                wants::refspecs(connection.remote(), &repository.odb()?, &choose(&offer))?;
+            if !refspecs.is_empty() {
                 self.link.step()?;
                 let mut options = FetchOptions::new();
                 options.remote_callbacks(self.callbacks());

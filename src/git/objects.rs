@@ -1,6 +1,7 @@
 //! Opening packs, walking what commits lead to, and packing it.
 
 use std::collections::{HashSet, VecDeque};
+use std::io;
 use std::path::Path;
 
 use git2::{ObjectType, Odb, OdbLookupFlags, Oid, PackBuilder, Repository};
@@ -61,27 +62,28 @@ impl<'a> Walk<'a> {
     }
 
     /// Fails if an object is missing, other than a parent: the source may be a shallow clone.
+    ///
+    /// A root is usually a commit, but a tag may also point to a tree or a blob.
     pub fn from(
         &mut self,
-        commits: impl IntoIterator<Item = Oid>,
+        roots: impl IntoIterator<Item = Oid>,
         mut visit: impl FnMut(Oid, Option<&str>) -> Result<()>,
     ) -> Result<()> {
         let (source, known) = (self.source.odb()?, self.known.odb()?);
         let mut is_new = |id| self.seen.insert(id) && !has(&known, id);
-        let tips = commits.into_iter().filter(|&id| is_new(id));
         // Breadth first, so that each commit is met at its least distance from a tip.
-        let mut commits: VecDeque<_> = tips.map(|id| (id, 1_u32)).collect();
-        let mut trees = Vec::new();
-        while let Some((id, level)) = commits.pop_front() {
-            let commit = self.source.find_commit(id)?;
-            visit(id, None)?;
-            if self.depth.is_none_or(|depth| level < depth.get().into()) {
-                let parents = (commit.parent_ids()).filter(|&id| is_new(id) && source.exists(id));
-                commits.extend(parents.map(|id| (id, level + 1)));
+        let (mut commits, mut trees) = (VecDeque::new(), Vec::new());
+        for id in roots.into_iter().filter(|&id| is_new(id)) {
+            match source.read_header(id)?.1 {
+                ObjectType::Commit => commits.push_back((id, 1_u32)),
+                ObjectType::Tree => trees.push(id),
+                ObjectType::Blob => visit(id, None)?,
+                _ => {}
             }
-            trees.extend(Some(commit.tree_id()).filter(|&id| is_new(id)));
-            while let Some(id) = trees.pop() {
-                self.link.step()?;
+        }
+        loop {
+            self.link.step()?;
+            if let Some(id) = trees.pop() {
                 visit(id, None)?;
                 for entry in &self.source.find_tree(id)? {
                     let id = entry.id();
@@ -96,27 +98,49 @@ impl<'a> Walk<'a> {
                         Some(ObjectType::Commit)
                             if self.submodules && is_commit(&source, id) && is_new(id) =>
                         {
-                            commits.push_back((id, level));
+                            commits.push_back((id, 1));
                         }
                         _ => {}
                     }
                 }
+            } else if let Some((id, level)) = commits.pop_front() {
+                let commit = self.source.find_commit(id)?;
+                visit(id, None)?;
+                if self.depth.is_none_or(|depth| level < depth.get().into()) {
+                    let parents = commit.parent_ids();
+                    let held = parents.filter(|&id| is_new(id) && source.exists(id));
+                    commits.extend(held.map(|id| (id, level + 1)));
+                }
+                trees.extend(Some(commit.tree_id()).filter(|&id| is_new(id)));
+            } else {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
     /// Gathers the objects for a pack. Their names help it to find deltas.
-    pub fn gather(&mut self, commits: impl IntoIterator<Item = Oid>) -> Result<PackBuilder<'a>> {
+    pub fn gather(&mut self, roots: impl IntoIterator<Item = Oid>) -> Result<PackBuilder<'a>> {
         let mut pack = self.source.packbuilder()?;
-        self.from(commits, |id, name| Ok(pack.insert_object(id, name)?))?;
+        self.from(roots, |id, name| Ok(pack.insert_object(id, name)?))?;
         Ok(pack)
     }
 }
 
 pub fn write(mut pack: PackBuilder, folder: &Path) -> Result<()> {
     if pack.object_count() > 0 {
-        pack.write(folder, 0)?;
+        let written = pack.write(folder, 0);
+        written.map_err(|error| name_folder(error.into(), folder))?;
     }
     Ok(())
+}
+
+/// Adds the folder to the one error of writing a pack in which libgit2 names no file.
+pub fn name_folder(error: Error, folder: &Path) -> Error {
+    match error.to_string().strip_prefix("failed to write out file") {
+        Some(cause) => {
+            let folder = folder.display();
+            io::Error::other(format!("failed to write a file in `{folder}`{cause}")).into()
+        }
+        None => error,
+    }
 }

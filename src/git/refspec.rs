@@ -84,12 +84,6 @@ impl Refspecs {
         }
     }
 
-    /// The refspecs as libgit2 takes them. It knows no exclusions, which only costs some bytes.
-    pub fn for_download(&self) -> Vec<String> {
-        let forced = |(from, to): &(String, String)| format!("+{from}:{to}");
-        self.mappings.iter().map(forced).collect()
-    }
-
     pub fn select(&self, offer: &Advertisement) -> Selection {
         let mut selection = Selection::default();
         for (name, &target) in &offer.refs {

@@ -5,22 +5,28 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use git2::{ObjectType, Oid, Repository};
 
 use super::address::{self, Address};
+use super::download::{Request, haves};
 use super::manifest::Manifest;
-use super::refspec::{Refs, Refspecs};
+use super::refspec::Refspecs;
 use super::store::Incoming;
 use super::update::Update;
 use super::{Error, Result, network, objects, redact};
 
 const DEEPEST: usize = 8;
 
+/// Ends the fingerprint of a manifest whose refs all have their submodules.
+pub const COMPLETE: char = '1';
+
 /// Fetches what the refs of `next` lack, and returns whether anything came.
 ///
-/// A ref whose submodules cannot be had stays at its last complete commit, if it has one.
+/// A ref whose submodules cannot be had stays at its last complete commit, if it has one. The tips
+/// that are fetched go into `wanted`: if they were pruned at once, each bump would bring them again.
 pub fn complete(
     update: &Update,
     incoming: &Incoming,
     next: &mut Manifest,
     before: Option<&Manifest>,
+    wanted: &mut Vec<Oid>,
 ) -> Result<bool> {
     let mut search = Search {
         update,
@@ -29,18 +35,19 @@ pub fn complete(
         tried: HashSet::new(),
         failed: HashSet::new(),
         verdicts: HashMap::new(),
-        held: Refs::new(),
+        held: Vec::new(),
+        wanted,
         gained: false,
     };
-    let tips: HashSet<_> = before.iter().flat_map(|it| it.refs.values()).collect();
-    for &tip in tips {
-        for (_, commit) in search.modules(tip)? {
-            if search.has(commit)? {
-                search.held.insert(format!("refs/held/{commit}"), commit);
-            }
+    let url = &update.remote.settings.url;
+    if let Some(before) = before {
+        for tip in haves::previous_tips(before, &next.refs) {
+            search.note_held(tip, url, 0)?;
+        }
+        if before.fingerprint.ends_with(COMPLETE) {
+            search.verdicts = before.refs.values().map(|&tip| (tip, true)).collect();
         }
     }
-    let url = &update.remote.settings.url;
     for (name, commit) in &mut next.refs {
         if search.is_complete(*commit, url, 0)? {
             continue;
@@ -64,12 +71,26 @@ struct Search<'a> {
     tried: HashSet<(String, &'static str)>,
     failed: HashSet<String>,
     verdicts: HashMap<Oid, bool>,
-    /// Commits of submodules that we have, so that a server need send only what is newer.
-    held: Refs,
+    /// Commits of submodules that we have, with their URLs, so that a server sends only newer ones.
+    held: Vec<(String, Oid)>,
+    wanted: &'a mut Vec<Oid>,
     gained: bool,
 }
 
 impl Search<'_> {
+    /// Adds to `held` the submodules of `commit`, and theirs.
+    fn note_held(&mut self, commit: Oid, url: &str, depth: usize) -> Result<()> {
+        for (module_url, recorded) in self.modules(commit)? {
+            let is_noted = self.held.iter().any(|&(_, id)| id == recorded);
+            if depth < DEEPEST && !is_noted && self.has(recorded)? {
+                let module_url = address::relative_to(url, &module_url);
+                self.held.push((module_url.clone(), recorded));
+                self.note_held(recorded, &module_url, depth + 1)?;
+            }
+        }
+        Ok(())
+    }
+
     fn is_complete(&mut self, commit: Oid, url: &str, depth: usize) -> Result<bool> {
         if let Some(&verdict) = self.verdicts.get(&commit) {
             return Ok(verdict);
@@ -139,13 +160,23 @@ impl Search<'_> {
                 "a server's repository may not name a local one",
             ));
         }
+        let address = &network::locate(url)?;
+        let refspecs = &Refspecs::parse(&[format!("{refs}:refs/submodule/*")]);
+        // Those of other URLs come last, and help if the submodule has moved.
+        let mut held: Vec<_> = self.held.iter().collect();
+        held.sort_by_key(|(held_url, _)| held_url != url);
+        let request = Request {
+            address,
+            refspecs,
+            depth: None,
+            listed: Some(self.update.list(address, refspecs)?),
+            previous_tips: held.into_iter().map(|&(_, id)| id).collect(),
+        };
         let trial = Incoming::new(&self.update.remote.store)?;
         trial.adopt_all(self.incoming.folder())?;
-        trial.write_refs(&self.held)?;
-        let refspecs = Refspecs::parse(&[format!("{refs}:refs/submodule/*")]);
-        self.update
-            .download(&network::locate(url)?, &refspecs, &trial, None)?;
+        let selection = self.update.download(request, &trial)?;
         self.incoming.adopt_all(trial.folder())?;
+        self.wanted.extend(selection.wanted.values());
         self.repository = objects::open(self.incoming.folder())?;
         Ok(())
     }

@@ -8,14 +8,15 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::address::Address;
+use super::download::{Request, haves};
 use super::health::Change;
 use super::link::Link;
 use super::manifest::Manifest;
 use super::occasion::{self, MOMENT, Occasion};
 use super::refspec::{Refs, Refspecs, Selection};
-use super::shallow::{self, Shallow};
 use super::store::Incoming;
-use super::{Error, Remote, Result, digest, network, objects, submodules, upkeep, without_login};
+use super::upkeep::Upkeep;
+use super::{Error, Remote, Result, digest, network, objects, shallow, submodules, without_login};
 use crate::lock::{Attempt, Hold, Holder, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -131,8 +132,7 @@ impl Update<'_> {
         if let Some(holder) = remote.update_lock()?.holder()?.filter(is_hung) {
             return Ok(Some(Outcome::Locked(holder)));
         }
-        let selection =
-            (remote.refspecs).select(&self.list(&network::locate(&remote.settings.url)?)?);
+        let selection = self.list(&network::locate(&remote.settings.url)?, &remote.refspecs)?;
         let published = remote.store.manifest()?.map(|it| it.fingerprint);
         let is_news = published != Some(self.fingerprint(&selection));
         Ok((!(is_news && selection.may_bring(name))).then_some(Outcome::Unchanged))
@@ -200,25 +200,34 @@ impl Update<'_> {
         let mut depth = self.remote.depth().filter(|_| !is_import);
         let intact = sound;
         let mut sound = intact.filter(|it| !it.shallow || depth.is_some());
+        let (mut listed, mut previous_tips) = (None, Vec::new());
         if sound.is_some() || depth.is_some() {
-            let selection = refspecs.select(&self.list(address)?);
+            let selection = self.list(address, refspecs)?;
             if selection.needs_history() {
                 (depth, sound) = (None, sound.filter(|it| !it.shallow));
             }
-            if sound.is_some_and(|it| it.fingerprint == self.fingerprint(&selection)) {
-                return Ok(Outcome::Unchanged);
+            if let Some(sound) = sound {
+                if sound.fingerprint == self.fingerprint(&selection) {
+                    return Ok(Outcome::Unchanged);
+                }
+                previous_tips = haves::previous_tips(sound, &selection.wanted);
             }
+            listed = Some(selection);
         }
 
         let incoming = Incoming::new(store)?;
         if let Some(sound) = sound {
             incoming.adopt_all(&store.repository(sound))?;
-            incoming.write_refs(&sound.refs)?;
         }
-        let no_refs = Refs::new();
-        let known = sound.map_or(&no_refs, |it| &it.refs);
-        let shallow = depth.map(|depth| Shallow { depth, known });
-        let selection = self.download(address, refspecs, &incoming, shallow)?;
+        let request = Request {
+            address,
+            refspecs,
+            depth,
+            listed,
+            previous_tips,
+        };
+        let selection = self.download(request, &incoming)?;
+        let mut wanted: Vec<_> = selection.wanted.values().copied().collect();
         let mut next = Manifest {
             fingerprint: self.fingerprint(&selection),
             shallow: match address {
@@ -226,14 +235,14 @@ impl Update<'_> {
                 _ => depth.is_some(),
             },
             default_branch: selection.default_branch.clone(),
-            refs: commits_of(selection, &incoming)?,
+            refs: commits_of(selection, sound, &incoming)?,
             ..sound.cloned().unwrap_or_default()
         };
         let mut changed = false;
         if self.remote.settings.submodules && is_import {
             next.fingerprint.clear();
         } else if self.remote.settings.submodules {
-            changed |= submodules::complete(self, &incoming, &mut next, sound)?;
+            changed |= submodules::complete(self, &incoming, &mut next, sound, &mut wanted)?;
         }
         changed |= intact
             .is_none_or(|it| (&it.refs, &it.default_branch) != (&next.refs, &next.default_branch));
@@ -241,10 +250,8 @@ impl Update<'_> {
             next.edition = digest::unique();
         }
 
-        let next = self.publish(incoming, next, hold)?;
-        if let Err(error) = upkeep::run(self, sound, next, hold) {
-            self.notice(format!("its cache could not be repacked: {error}"));
-        }
+        let upkeep = Upkeep::prepare(self, sound, &incoming, &mut next);
+        upkeep.finish(self.publish(incoming, next, hold)?, &wanted, hold);
         Ok(if changed {
             Outcome::Changed
         } else {
@@ -263,16 +270,28 @@ impl Update<'_> {
     }
 
     fn fingerprint(&self, selection: &Selection) -> String {
-        let submodules = u8::from(self.remote.settings.submodules);
+        let submodules = if self.remote.settings.submodules {
+            submodules::COMPLETE
+        } else {
+            '0'
+        };
         format!("{}{submodules}", selection.fingerprint())
     }
 }
 
-fn commits_of(selection: Selection, incoming: &Incoming) -> Result<Refs> {
+/// The selected refs that point to a commit that we have. Other refs are no saltenvs.
+fn commits_of(
+    selection: Selection,
+    before: Option<&Manifest>,
+    incoming: &Incoming,
+) -> Result<Refs> {
     let repository = objects::open(incoming.folder())?;
-    let odb = repository.odb()?;
+    let (odb, commits) = (
+        repository.odb()?,
+        before.map(Manifest::tips).unwrap_or_default(),
+    );
     let refs = selection.followed.into_iter().chain(selection.wanted);
     Ok(refs
-        .filter(|&(_, id)| objects::is_commit(&odb, id))
+        .filter(|&(_, id)| commits.contains(&id) || objects::is_commit(&odb, id))
         .collect())
 }

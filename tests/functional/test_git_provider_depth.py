@@ -98,7 +98,6 @@ def test_many_refs_and_merges_of_old_work_bring_no_old_history(scratch, repo, tr
 
 
 def test_over_a_thousand_new_refs_at_once_bring_no_old_history(scratch, repo):
-    """So many are asked for by pattern, not by name."""
     with served(scratch, "git") as (url, _):
         files = Files(scratch, [remote(url, depth=1)])
         skipped, tip = repo.commit({"a": "4"}), repo.commit({"a": "5"})

@@ -1,0 +1,84 @@
+"""Repositories with many commits or refs, made quickly with ``git fast-import``."""
+
+import contextlib
+import random
+
+from tests.support.git import Repository
+from tests.support.git_provider import plumb
+from tests.support.git_servers import GitDaemon, HttpServer
+
+#: The size of a file that does not compress.
+BIG = 200_000
+
+
+def noise(seed, size=BIG):
+    return random.Random(seed).randbytes(size)
+
+
+@contextlib.contextmanager
+def served(root, transport):
+    """Yield the URL of the repository ``repo`` under `root`."""
+    if transport == "file":
+        yield f"file://{root}/repo"
+    else:
+        with {"git": GitDaemon, "http": HttpServer}[transport](root) as server:
+            yield f"{server.url}/repo"
+
+
+def packs_of(files):
+    return {path.name for path in files.cache.rglob("*.pack")}
+
+
+class History(Repository):
+    """Each commit is a second newer than the one before. The working tree stays empty."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        # A pack takes less time to write than its loose objects.
+        self.git("config", "fastimport.unpackLimit", "1")
+        self.clock = 1_000_000_000
+
+    def tip(self, name="master"):
+        return self.git("rev-parse", f"{name}^0")
+
+    def push(self, branch, start=None, count=1, files=None):
+        """Point `branch` at `count` new commits on top of `start`, or of nothing, and return it.
+
+        Each changes ``a``, which `text` tells, and one file of 100 in ten folders.
+        """
+        script = [b"reset refs/heads/%s\n" % branch.encode()]
+        script += [b"from %s\n" % self.tip(start).encode()] if start else []
+        script += [self._commit(branch, files) for _ in range(count)]
+        self._import(script)
+        return self.tip(branch)
+
+    def text(self, name="master"):
+        return self.git("show", f"{name}:a").encode()
+
+    def add_branches(self, count, start="master", is_distinct=True, prefix="b"):
+        """Add branches at `start`, each with a commit of its own if `is_distinct`."""
+        parent, script = self.tip(start).encode(), []
+        for name in (f"{prefix}{number}" for number in range(count)):
+            script.append(b"reset refs/heads/%s\nfrom %s\n" % (name.encode(), parent))
+            script += [self._commit(name)] if is_distinct else []
+        self._import(script)
+
+    def add_tags(self, count, is_annotated=True):
+        """Tag the newest commits of master, one tag each as far as there are enough."""
+        commits = self.git("rev-list", f"--max-count={count}", "master").encode().split()
+        form = b"reset refs/tags/v%d\nfrom %s\n"
+        if is_annotated:
+            form = b"tag v%d\nfrom %s\ntagger T <t@example.org> 1 +0000\ndata 0\n"
+        self._import(form % (number, commits[number % len(commits)]) for number in range(count))
+
+    def _commit(self, branch, files=None):
+        self.clock += 1
+        text = b"%d" % self.clock
+        files = {"a": text, f"{self.clock % 10}/{self.clock % 100}": text, **(files or {})}
+        head = b"commit refs/heads/%s\ncommitter T <t@example.org> %s +0000\ndata 0\n"
+        change = b"M 100644 inline %s\ndata %d\n%s\n"
+        changes = (change % (name.encode(), len(data), data) for name, data in files.items())
+        return head % (branch.encode(), text) + b"".join(changes)
+
+    def _import(self, script):
+        plumb(self, "fast-import", "--quiet", "--force", stdin=b"".join(script))

@@ -82,7 +82,7 @@ impl Watcher {
             job_folder,
             backlog,
         };
-        self.with(py, |watcher| watcher.configure(config))
+        self.with(py, |mut watcher| watcher.configure(config))
     }
 
     fn tick(&self, py: Python<'_>, turn: &str) -> PyResult<Vec<String>> {
@@ -100,11 +100,13 @@ impl Watcher {
         py: Python<'py>,
         share: usize,
         limit: usize,
+        max_event: usize,
         overhead: usize,
     ) -> PyResult<(Vec<Bound<'py, PyDict>>, usize)> {
         let budget = watch::Budget {
             share,
             limit,
+            max_event,
             overhead,
         };
         let (reports, cost) = self.with(py, |watcher| watcher.take(budget))?;

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -13,6 +14,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::long_path::ShortPath;
 use super::own_reads;
 
 /// The kernel's own limit on the symlinks in one lookup.
@@ -26,12 +28,6 @@ pub struct Moment {
 }
 
 impl Moment {
-    /// Later than every stamp.
-    pub const NEVER: Self = Self {
-        seconds: i64::MAX,
-        nanos: 0,
-    };
-
     /// No file that changes from now on gets an earlier stamp.
     pub fn now() -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
@@ -86,17 +82,44 @@ pub struct Name {
     pub is_dir: bool,
 }
 
-/// The names in `dir`. A symlink is never a directory here.
-pub fn list(dir: &Path, follow: bool) -> io::Result<Vec<Name>> {
+/// Like [`fs::symlink_metadata`], for a path of any length.
+pub fn lstat(path: &Path) -> io::Result<Metadata> {
+    fs::symlink_metadata(&*ShortPath::to(path)?)
+}
+
+/// Opens `dir` for `read`, which no beacon of this process will report.
+fn reading<T>(
+    dir: &Path,
+    follow: bool,
+    read: impl FnOnce(OwnedFd) -> io::Result<T>,
+) -> io::Result<T> {
     let mut flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     flags.set(OFlags::NOFOLLOW, !follow);
+    let path = ShortPath::to(dir)?;
     own_reads::listing(dir, || {
-        let open = |flags| rustix::fs::open(dir, flags, Mode::empty());
+        let open = |flags| rustix::fs::open(&*path, flags, Mode::empty());
         // A new access time would be a write for each directory. Only root or the owner may decline.
-        let dir = match open(flags | OFlags::NOATIME) {
+        read(match open(flags | OFlags::NOATIME) {
             Err(Errno::PERM) => open(flags),
             opened => opened,
-        }?;
+        }?)
+    })
+}
+
+/// Returns once each change to the names in `dir` that is under way has queued its events.
+///
+/// The kernel queues them before it unlocks the directory, and reading it takes that lock.
+pub fn await_changes_in(dir: &Path) {
+    // A directory that cannot be read is gone, or has no watch.
+    let _ = reading(dir, true, |dir| {
+        RawDir::new(&dir, &mut [MaybeUninit::uninit(); 512]).next();
+        Ok(())
+    });
+}
+
+/// The names in `dir`. A symlink is never a directory here.
+pub fn list(dir: &Path, follow: bool) -> io::Result<Vec<Name>> {
+    reading(dir, follow, |dir| {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut entries = RawDir::new(&dir, &mut buffer);
         let mut names = Vec::new();

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 
+use super::long_path::ShortPath;
 use crate::fork::PrivateFd;
 
 /// The kernel's number for a watch: one for each inode, however many paths lead there.
@@ -60,7 +61,7 @@ impl<User: PartialEq> Kernel<User> {
         user: User,
     ) -> io::Result<WatchId> {
         let mask = WatchMask::from_bits_truncate(changes.bits()) | flags | WatchMask::MASK_ADD;
-        let descriptor = self.inotify.watches().add(path, mask)?;
+        let descriptor = self.inotify.watches().add(&*ShortPath::to(path)?, mask)?;
         let id = descriptor.get_watch_descriptor_id();
         let watch = self.watches.entry(id).or_insert_with(|| Watch {
             descriptor,

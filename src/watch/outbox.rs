@@ -3,14 +3,15 @@
 use std::collections::HashSet;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
-use super::backlog::Backlog;
-use super::text::escape;
+use super::backlog::{Backlog, Budget, Report};
+use super::text::quote;
 
 /// A tree of unreadable directories must not fill the log.
 const MOST_WARNINGS: usize = 50;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outbox {
     pub backlog: Backlog,
     /// What the log has not been told yet.
@@ -20,19 +21,33 @@ pub struct Outbox {
     pub overflows: usize,
     /// How often the kernel has refused a watch or an instance for want of room.
     pub limit_hits: usize,
+    /// The path of the thread's latest file system calls.
+    pub last_access: Option<Arc<Path>>,
     said: HashSet<String>,
 }
 
 impl Outbox {
-    pub fn new(bound: usize) -> Self {
-        Self {
-            backlog: Backlog::new(bound),
-            warnings: Vec::new(),
-            watches: 0,
-            overflows: 0,
-            limit_hits: 0,
-            said: HashSet::new(),
+    /// Removes the oldest due events that fit `budget`, and returns them with their cost.
+    pub fn take(&mut self, budget: Budget) -> (Vec<Report>, usize) {
+        let taken = self.backlog.take(budget);
+        for event in taken.oversized {
+            self.overflows += usize::from(event.is_lost);
+            let place = if self.said.len() < MOST_WARNINGS {
+                format!("{:?}", event.below)
+            } else {
+                "other directories".to_owned()
+            };
+            let remedy = if event.is_lost {
+                "sends IN_Q_OVERFLOW in their place"
+            } else {
+                "cuts their tags short"
+            };
+            self.warn_once(format!(
+                "has events whose paths are too long for Salt's event bus, and {remedy}: \
+                 they are below {place}"
+            ));
         }
+        (taken.reports, taken.cost)
     }
 
     pub fn warn_once(&mut self, warning: String) {
@@ -50,8 +65,8 @@ impl Outbox {
                     .to_owned(),
             );
         } else if self.said.len() < MOST_WARNINGS {
-            let path = escape(path);
-            self.warn_once(format!("cannot watch {path:?} and keeps trying: {error}"));
+            let path = quote(path);
+            self.warn_once(format!("cannot watch {path} and keeps trying: {error}"));
         } else {
             self.warn_once("cannot watch more paths than it names here".to_owned());
         }

@@ -30,6 +30,23 @@ pub fn escape(name: &(impl AsRef<OsStr> + ?Sized)) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// As many whole names from the start of `path` as fit in `max_bytes`.
+pub fn leading_directories(path: &str, max_bytes: usize) -> &str {
+    match path.as_bytes().get(..=max_bytes) {
+        Some(start) => &path[..start.iter().rposition(|&it| it == b'/').unwrap_or(0).max(1)],
+        None => path,
+    }
+}
+
+/// `path` in quotes for the log, cut short if it is very long.
+pub fn quote(path: &(impl AsRef<OsStr> + ?Sized)) -> String {
+    let whole = escape(path);
+    match leading_directories(&whole, 1024) {
+        start if start.len() < whole.len() => format!("{start:?}... ({} bytes)", whole.len()),
+        _ => format!("{whole:?}"),
+    }
+}
+
 fn reads_as_escape(text: &[u8]) -> bool {
     matches!(
         text,

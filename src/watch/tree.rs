@@ -1,4 +1,8 @@
 //! What we know of the file system: for each rule, a tree of paths that starts at `/`.
+//!
+//! It cannot hold a cycle. Only this module writes the links between nodes, and it keeps a node's
+//! `parent` and that parent's entry in step. A link is made either to a new node, or by
+//! [`Tree::attach`], which takes only a node that has no parent and is not above the new one.
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
@@ -14,6 +18,7 @@ use slotmap::{SlotMap, new_key_type};
 
 use super::disk::Moment;
 use super::kernel::WatchId;
+use super::long_path::ShortPath;
 use super::rule::{Rule, Segment};
 
 new_key_type! {
@@ -88,6 +93,8 @@ pub struct Hop {
 pub struct Entry {
     pub is_dir: bool,
     pub node: Option<NodeId>,
+    /// It took this name from another file, by a rename.
+    pub has_replaced: bool,
 }
 
 pub type Entries = HashMap<Box<OsStr>, Entry>;
@@ -100,12 +107,12 @@ pub struct Node {
     /// The number of names in `path`, up to the root.
     depth: usize,
     /// None at the top, and between the two halves of a rename.
-    pub parent: Option<NodeId>,
+    parent: Option<NodeId>,
     pub path: Arc<Path>,
     pub watch: Option<WatchId>,
     pub hops: Vec<Hop>,
     /// None until the directory has been listed. A step keeps only the names that match.
-    pub entries: Option<Entries>,
+    entries: Option<Entries>,
 
     pub visit: Option<Visit>,
     pub is_queued: bool,
@@ -127,7 +134,7 @@ pub struct Node {
 }
 
 impl Node {
-    fn new(rule: Arc<Rule>, depth: usize, parent: Option<NodeId>, path: Arc<Path>) -> Self {
+    fn new(rule: Arc<Rule>, depth: usize, path: Arc<Path>) -> Self {
         Self {
             role: match depth.cmp(&rule.segments.len()) {
                 Ordering::Less => Role::Step,
@@ -136,7 +143,7 @@ impl Node {
             },
             rule,
             depth,
-            parent,
+            parent: None,
             path,
             watch: None,
             hops: Vec::new(),
@@ -189,10 +196,11 @@ impl Node {
     }
 
     pub fn metadata(&self) -> io::Result<Metadata> {
+        let path = ShortPath::to(&self.path)?;
         if self.follows_links() {
-            fs::metadata(&self.path)
+            fs::metadata(&*path)
         } else {
-            fs::symlink_metadata(&self.path)
+            fs::symlink_metadata(&*path)
         }
     }
 
@@ -205,12 +213,28 @@ impl Node {
         self.entries.as_ref()?.get(name).copied()
     }
 
-    pub fn set_entry(&mut self, name: Box<OsStr>, entry: Entry) {
-        self.entries.get_or_insert_default().insert(name, entry);
+    pub fn parent(&self) -> Option<NodeId> {
+        self.parent
     }
 
-    pub fn take_entry(&mut self, name: &OsStr) -> Option<Entry> {
-        self.entries.as_mut()?.remove(name)
+    /// Whether it is a directory that has lost its name in a rename, and has no new one yet.
+    pub fn is_detached(&self) -> bool {
+        self.parent.is_none() && self.role == Role::Inner
+    }
+
+    /// None until the directory has been listed.
+    pub fn entries(&self) -> Option<&Entries> {
+        self.entries.as_ref()
+    }
+
+    pub fn mark_listed(&mut self, capacity: usize) {
+        (self.entries).get_or_insert_with(|| Entries::with_capacity(capacity));
+    }
+
+    pub fn mark_replaced(&mut self, name: &OsStr) {
+        if let Some(entry) = self.entries.as_mut().and_then(|it| it.get_mut(name)) {
+            entry.has_replaced = true;
+        }
     }
 
     pub fn children(&self) -> impl Iterator<Item = NodeId> {
@@ -223,36 +247,87 @@ pub struct Tree(SlotMap<NodeId, Node>);
 
 impl Tree {
     pub fn add_top(&mut self, rule: Arc<Rule>) -> NodeId {
-        self.0
-            .insert(Node::new(rule, 0, None, Path::new("/").into()))
+        self.0.insert(Node::new(rule, 0, Path::new("/").into()))
+    }
+
+    /// Adds a name that has no node.
+    pub fn add_name(&mut self, parent: NodeId, name: Box<OsStr>, is_dir: bool) {
+        self.link(parent, name, is_dir, None);
     }
 
     pub fn add_child(&mut self, parent: NodeId, name: &OsStr, is_dir: bool) -> NodeId {
-        let above = &self[parent];
-        let (rule, path) = (Arc::clone(&above.rule), above.path.join(name).into());
-        let child = Node::new(rule, above.depth + 1, Some(parent), path);
-        let node = self.0.insert(child);
-        let entry = Entry {
-            is_dir,
-            node: Some(node),
-        };
-        self[parent].set_entry(name.into(), entry);
-        node
+        let child = self.add_detached(parent, name);
+        self.link(parent, name.into(), is_dir, Some(child));
+        child
     }
 
-    /// Gives the renamed directory `id`, and all below it, their new paths.
-    pub fn adopt(&mut self, parent: NodeId, name: &OsStr, id: NodeId) {
-        let entry = Entry {
-            is_dir: true,
-            node: Some(id),
-        };
-        self[parent].set_entry(name.into(), entry);
-        self[id].parent = Some(parent);
-        self[id].path = self[parent].path.join(name).into();
-        for below in self.subtree(id).into_iter().skip(1) {
-            let above = self[below].parent.expect("it was reached from its parent");
-            self[below].path = self[above].path.join(self[below].name()).into();
+    /// Adds a node like one that has just left `name` in `parent`.
+    pub fn add_detached(&mut self, parent: NodeId, name: &OsStr) -> NodeId {
+        let above = &self[parent];
+        let (rule, path) = (Arc::clone(&above.rule), above.path.join(name).into());
+        self.0.insert(Node::new(rule, above.depth + 1, path))
+    }
+
+    /// Puts the detached directory `id` at `name` in `parent`, with new paths for all in it.
+    /// Returns false, and does nothing, if `id` does not belong there: above all, below itself.
+    #[must_use]
+    pub fn attach(&mut self, parent: NodeId, name: &OsStr, id: NodeId) -> bool {
+        let fits = self.get(id).is_some_and(|node| {
+            node.is_detached()
+                && Arc::ptr_eq(&node.rule, &self[parent].rule)
+                && !self.lineage(parent).any(|above| std::ptr::eq(above, node))
+        });
+        if fits {
+            self.link(parent, name.into(), true, Some(id));
+            self[id].path = self[parent].path.join(name).into();
+            for below in self.subtree(id).into_iter().skip(1) {
+                let above = self[below].parent.expect("it was reached from its parent");
+                self[below].path = self[above].path.join(self[below].name()).into();
+            }
         }
+        fits
+    }
+
+    fn link(&mut self, parent: NodeId, name: Box<OsStr>, is_dir: bool, node: Option<NodeId>) {
+        let entry = Entry {
+            is_dir,
+            node,
+            has_replaced: false,
+        };
+        let entries = self[parent].entries.get_or_insert_default();
+        let former = entries.insert(name, entry).and_then(|entry| entry.node);
+        assert!(
+            former.is_none(),
+            "a name's node is taken before it is reused"
+        );
+        if let Some(node) = node {
+            self[node].parent = Some(parent);
+        }
+    }
+
+    /// Takes `name` out of `parent`. Its node is then detached, and the caller's to attach or remove.
+    pub fn take_entry(&mut self, parent: NodeId, name: &OsStr) -> Option<Entry> {
+        let entry = self[parent].entries.as_mut()?.remove(name)?;
+        if let Some(node) = entry.node {
+            self[node].parent = None;
+        }
+        Some(entry)
+    }
+
+    /// Makes `id` as if it had never been listed. Returns its children, which are then detached.
+    #[must_use]
+    pub fn take_entries(&mut self, id: NodeId) -> Vec<NodeId> {
+        let children: Vec<_> = self[id].children().collect();
+        for &child in &children {
+            self[child].parent = None;
+        }
+        self[id].entries = None;
+        children
+    }
+
+    /// Whether a top leads to `id`, so that its path means something.
+    pub fn is_attached(&self, id: NodeId) -> bool {
+        !self.lineage(id).any(Node::is_detached)
     }
 
     /// `id` and all below it, parents first.
@@ -275,9 +350,19 @@ impl Tree {
         self.0.get(id)
     }
 
-    /// The caller has taken it out of its parent's entries.
-    pub fn remove(&mut self, id: NodeId) -> Node {
-        self.0.remove(id).expect("a node is removed once")
+    /// Removes `id` and all below it, and returns them. Its parent keeps just the name.
+    pub fn remove(&mut self, id: NodeId) -> Vec<(NodeId, Node)> {
+        let mut removed = Vec::new();
+        if let Some(node) = self.get(id) {
+            if let Some(parent) = node.parent {
+                let name: Box<OsStr> = node.name().into();
+                let entry = self.take_entry(parent, &name).expect("its parent has it");
+                self.add_name(parent, name, entry.is_dir);
+            }
+            let subtree = self.subtree(id).into_iter();
+            removed.extend(subtree.filter_map(|below| Some((below, self.0.remove(below)?))));
+        }
+        removed
     }
 }
 
@@ -292,5 +377,29 @@ impl Index<NodeId> for Tree {
 impl IndexMut<NodeId> for Tree {
     fn index_mut(&mut self, id: NodeId) -> &mut Node {
         &mut self.0[id]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::watch::Options;
+
+    #[test]
+    fn a_node_is_attached_neither_below_itself_nor_twice() {
+        let options = Options {
+            path: "/".into(),
+            ..Options::default()
+        };
+        let (mut tree, name) = (Tree::default(), OsStr::new);
+        let top = tree.add_top(Arc::new(Rule::new(&options).unwrap()));
+        let outer = tree.add_child(top, name("outer"), true);
+        let inner = tree.add_child(outer, name("inner"), true);
+        assert!(!tree.attach(top, name("again"), inner));
+        tree.take_entry(top, name("outer"));
+        assert!(!tree.attach(inner, name("loop"), outer));
+        assert!(!tree.attach(outer, name("loop"), outer));
+        assert!(tree.attach(top, name("new"), outer));
+        assert_eq!(*tree[inner].path, *Path::new("/new/inner"));
     }
 }

@@ -1,113 +1,73 @@
-//! The thread that runs an [`Engine`], and the handle that the minion's loop holds.
+//! The handle that the minion's loop holds. It supervises the worker thread.
 //!
 //! All file system calls are the thread's, so a slow disk or a hung mount holds up the loop for
 //! [`PATIENCE`] at most.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
-
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use std::time::{Duration, Instant};
 
 use super::backlog::{Budget, Report};
-use super::engine::Engine;
 use super::outbox::Outbox;
-use super::rule::Rule;
-use crate::background;
-use crate::fork::{PrivateFd, lock};
+use super::text::quote;
+use super::worker::{Config, Order, Turn, WorkerHandle};
+use crate::fork::lock;
 
 const PATIENCE: Duration = Duration::from_secs(1);
-/// A tree of this many directories is watched by the end of the first tick.
-const VISITS_IN_A_TICK: usize = 1024;
-/// Lets a flood gather, so that one wake-up serves many events. The kernel's queue lasts longer.
-const NAP: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 2_000_000,
-};
-
-#[derive(Clone, Debug, Default)]
-pub struct Config {
-    pub rules: Vec<Rule>,
-    /// Salt's folder of running jobs, if the changes made during state runs are to be dropped.
-    pub job_folder: Option<PathBuf>,
-    /// The most events that wait for Salt.
-    pub backlog: usize,
-}
-
-/// What Salt has done with the beacon in a tick of its loop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
-    /// Nothing: its interval has not passed.
-    Waiting,
-    /// It asked for events.
-    Due,
-    /// It would have, but for a state run.
-    StateRun,
-}
-
-#[derive(Debug)]
-enum Order {
-    Configure(Config),
-    Tick(Turn),
-}
+/// A thread that takes longer than this over one tick counts as stalled.
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Watcher {
-    /// None once the thread has been told to end.
-    orders: Option<Sender<Order>>,
-    bell: Arc<PrivateFd<OwnedFd>>,
-    /// For each tick, whether a state run is going on.
-    answers: Receiver<bool>,
-    unanswered: usize,
+    /// None once it has been closed.
+    worker: Option<WorkerHandle>,
+    config: Config,
+    /// When the tick was ordered that the thread has not answered yet.
+    busy_since: Option<Instant>,
+    /// The config has changed since then.
+    has_unread_config: bool,
+    /// The thread is stuck, or it is dead and no other could be started.
+    is_stalled: bool,
+    restarts: usize,
     is_in_state_run: bool,
     outbox: Arc<Mutex<Outbox>>,
 }
 
 impl Watcher {
     pub fn start() -> io::Result<Self> {
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let bell = Arc::new(PrivateFd::open(|| Ok(eventfd(0, flags)?))?);
-        let outbox = Arc::new(Mutex::new(Outbox::new(0)));
-        let (orders, to_obey) = mpsc::channel();
-        let (to_answer, answers) = mpsc::channel();
-        let worker = Worker {
-            engine: None,
-            has_crashed: false,
-            config: Config::default(),
-            bell: Arc::clone(&bell),
-            outbox: Arc::clone(&outbox),
-            orders: to_obey,
-            answers: to_answer,
-        };
-        background::spawn("hotpath-watch", || worker.run())?;
+        let outbox = Arc::default();
         Ok(Self {
-            orders: Some(orders),
-            bell,
-            answers,
-            unanswered: 0,
+            worker: Some(WorkerHandle::spawn(Arc::clone(&outbox), None)?),
+            config: Config::default(),
+            busy_since: None,
+            has_unread_config: false,
+            is_stalled: false,
+            restarts: 0,
             is_in_state_run: false,
             outbox,
         })
     }
 
     /// Takes effect with the next tick.
-    pub fn configure(&self, config: Config) {
-        self.send(Order::Configure(config));
+    pub fn configure(&mut self, config: Config) {
+        self.has_unread_config |= self.busy_since.is_some() && config != self.config;
+        self.config = config.clone();
+        if let Some(worker) = &self.worker {
+            worker.send(Order::Configure(config));
+        }
     }
 
     /// Catches up with every change so far, and returns what the log should be told.
     pub fn tick(&mut self, turn: Turn) -> Vec<String> {
-        self.unanswered -= self.answers.try_iter().count();
+        self.supervise();
         // A thread that is stuck is neither waited for again nor left a pile of orders.
-        if self.unanswered == 0 {
-            self.send(Order::Tick(turn));
-            match self.answers.recv_timeout(PATIENCE) {
+        if let (Some(worker), None) = (&self.worker, self.busy_since) {
+            let ordered_at = Instant::now();
+            worker.send(Order::Tick(turn));
+            match worker.answer(PATIENCE) {
                 Ok(is_in_state_run) => self.is_in_state_run = is_in_state_run,
-                Err(_) => self.unanswered = 1,
+                Err(_) => self.busy_since = Some(ordered_at),
             }
         }
         let mut outbox = lock(&self.outbox);
@@ -117,142 +77,194 @@ impl Watcher {
         std::mem::take(&mut outbox.warnings)
     }
 
+    /// Finds out what has become of a thread that did not answer the last tick in time.
+    fn supervise(&mut self) {
+        let (Some(worker), Some(busy_since)) = (&mut self.worker, self.busy_since) else {
+            return;
+        };
+        match worker.answer(Duration::ZERO) {
+            Ok(_) => {
+                (self.busy_since, self.has_unread_config) = (None, false);
+                if std::mem::take(&mut self.is_stalled) {
+                    let seconds = busy_since.elapsed().as_secs();
+                    self.warn(format!("works again, after a stall of {seconds} seconds"));
+                }
+            }
+            Err(RecvTimeoutError::Disconnected) => {
+                if let Some(panic) = worker.take_panic() {
+                    self.warn(format!(
+                        "has lost its thread to a bug in saltext-hotpath: {panic}"
+                    ));
+                }
+                self.restart();
+            }
+            Err(RecvTimeoutError::Timeout) if busy_since.elapsed() < STALL_TIMEOUT => {}
+            // With the same config, a new thread would only get stuck in the same place.
+            Err(RecvTimeoutError::Timeout) if self.has_unread_config => self.restart(),
+            Err(RecvTimeoutError::Timeout) => self.report_stall(),
+        }
+    }
+
+    fn report_stall(&mut self) {
+        if std::mem::replace(&mut self.is_stalled, true) {
+            return;
+        }
+        let path = lock(&self.outbox).last_access.clone();
+        let place = path.map_or(String::new(), |it| format!(", last at {}", quote(&*it)));
+        self.warn(format!(
+            "is stalled and reports no changes: its thread has made no progress for {} seconds\
+             {place}. Look for a mount that hangs",
+            STALL_TIMEOUT.as_secs()
+        ));
+    }
+
+    /// Replaces the thread. The backlog is kept, and an overflow event follows it.
+    fn restart(&mut self) {
+        let warning = "has started over with a new thread, and may have missed changes".to_owned();
+        // A stuck thread may wake up later, and must then not reach the backlog.
+        let outbox = Arc::default();
+        match WorkerHandle::spawn(Arc::clone(&outbox), Some(warning)) {
+            Ok(worker) => {
+                *lock(&outbox) = std::mem::take(&mut *lock(&self.outbox));
+                worker.send(Order::Configure(self.config.clone()));
+                (self.worker, self.outbox) = (Some(worker), outbox);
+                (self.busy_since, self.has_unread_config) = (None, false);
+                self.is_stalled = false;
+                self.restarts += 1;
+            }
+            Err(error) => {
+                self.is_stalled = true;
+                let warning = format!("cannot start a new thread and keeps trying: {error}");
+                lock(&self.outbox).warn_once(warning);
+            }
+        }
+    }
+
+    fn warn(&self, warning: String) {
+        lock(&self.outbox).warnings.push(warning);
+    }
+
     /// The oldest due events that fit `budget`, and their cost. A state run holds them back.
     pub fn take(&self, budget: Budget) -> (Vec<Report>, usize) {
         if self.is_in_state_run {
             return (Vec::new(), 0);
         }
-        lock(&self.outbox).backlog.take(budget)
+        lock(&self.outbox).take(budget)
     }
 
     /// What `hotpath.status` shows.
-    pub fn figures(&self) -> [(&'static str, usize); 4] {
+    pub fn figures(&self) -> [(&'static str, usize); 7] {
         let outbox = lock(&self.outbox);
         [
             ("watches", outbox.watches),
             ("backlog", outbox.backlog.waiting()),
+            ("deferred", outbox.backlog.deferred()),
             ("overflows", outbox.overflows),
             ("limit_hits", outbox.limit_hits),
+            ("stalled", self.is_stalled.into()),
+            ("restarts", self.restarts),
         ]
     }
 
-    /// Ends the thread, and waits until the inotify instance has been given back.
+    /// Ends the thread. Unless it is stalled, waits until the inotify instance has been given back.
     pub fn close(&mut self) {
-        self.orders = None;
-        self.ring();
-        while self.answers.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Disconnected)
-            && self.unanswered > 0
-        {
-            self.unanswered -= 1;
+        if let Some(mut worker) = self.worker.take().filter(|_| !self.is_stalled) {
+            worker.stop();
+            while worker.answer(PATIENCE).is_ok() {}
         }
-    }
-
-    fn send(&self, order: Order) {
-        if let Some(orders) = &self.orders {
-            orders.send(order).expect("the thread outlives its orders");
-            self.ring();
-        }
-    }
-
-    fn ring(&self) {
-        // It can only fail by being rung already.
-        let _ = rustix::io::write(&**self.bell, &1_u64.to_ne_bytes());
     }
 }
 
-impl Drop for Watcher {
-    fn drop(&mut self) {
-        self.orders = None;
-        self.ring();
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::watch::{Options, Rule};
+
+    struct Rig {
+        folder: TempDir,
+        watcher: Watcher,
+        changes: Vec<String>,
+        warnings: Vec<String>,
     }
-}
 
-struct Worker {
-    /// None while the kernel has no instance to give.
-    engine: Option<Engine>,
-    has_crashed: bool,
-    config: Config,
-    bell: Arc<PrivateFd<OwnedFd>>,
-    outbox: Arc<Mutex<Outbox>>,
-    orders: Receiver<Order>,
-    /// Dropped last, which tells that all else has been.
-    answers: Sender<bool>,
-}
+    impl Rig {
+        fn new() -> Self {
+            let mut rig = Self {
+                folder: tempfile::tempdir().unwrap(),
+                watcher: Watcher::start().unwrap(),
+                changes: Vec::new(),
+                warnings: Vec::new(),
+            };
+            let options = Options {
+                path: rig.folder.path().into(),
+                ..Options::default()
+            };
+            rig.watcher.configure(Config {
+                rules: vec![Rule::new(&options).unwrap()],
+                job_folder: None,
+                backlog: 100,
+            });
+            rig.tick_until(|rig| rig.watcher.busy_since.is_none());
+            rig
+        }
 
-impl Worker {
-    fn run(mut self) {
-        loop {
-            match self.orders.try_recv() {
-                Ok(Order::Configure(config)) => self.configure(config),
-                Ok(Order::Tick(turn)) => self.tick(turn),
-                Err(TryRecvError::Empty) => self.work_or_wait(),
-                Err(TryRecvError::Disconnected) => return,
+        fn on_the_thread(&self, function: fn()) {
+            let worker = self.watcher.worker.as_ref().unwrap();
+            worker.send(Order::Run(function));
+        }
+
+        fn tick_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+            for _ in 0..6000 {
+                self.warnings.extend(self.watcher.tick(Turn::Due));
+                let reports = self.watcher.take(Budget::ALL).0.into_iter();
+                self.changes.extend(reports.map(|it| it.change));
+                if is_done(self) {
+                    return;
+                }
+                std::thread::sleep(Duration::from_millis(10));
             }
+            panic!("{:?} {:?}", self.changes, self.warnings);
+        }
+
+        fn assert_starts_over(&mut self) {
+            self.tick_until(|rig| !rig.changes.is_empty() && rig.watcher.busy_since.is_none());
+            fs::write(self.folder.path().join("f"), "").unwrap();
+            self.tick_until(|rig| rig.changes.len() > 1);
+            assert_eq!(self.changes, ["IN_Q_OVERFLOW", "IN_CREATE"]);
+            assert_eq!((self.watcher.restarts, self.watcher.is_stalled), (1, false));
         }
     }
 
-    fn configure(&mut self, config: Config) {
-        lock(&self.outbox).backlog.set_bound(config.backlog);
-        self.config = config;
-        self.drive(|engine, config| engine.configure(&config.rules, config.job_folder.as_deref()));
+    #[test]
+    fn a_dead_thread_is_logged_and_replaced_with_an_overflow() {
+        let mut rig = Rig::new();
+        rig.on_the_thread(|| panic!("a test's panic"));
+        rig.assert_starts_over();
+        assert!(rig.warnings[0].ends_with("a test's panic"));
     }
 
-    fn tick(&mut self, turn: Turn) {
-        if self.engine.is_none() {
-            self.start_engine();
+    #[test]
+    fn a_stalled_thread_is_logged_once_and_replaced_for_a_new_config() {
+        static GATE: Mutex<()> = Mutex::new(());
+        let mut rig = Rig::new();
+        let _closed = lock(&GATE);
+        rig.on_the_thread(|| drop(lock(&GATE)));
+        rig.tick_until(|rig| rig.watcher.busy_since.is_some());
+        rig.watcher.busy_since = Instant::now().checked_sub(STALL_TIMEOUT);
+        for _ in 0..3 {
+            rig.tick_until(|rig| rig.watcher.is_stalled);
         }
-        self.drive(|engine, _| {
-            engine.retry();
-            engine.look_around();
-            engine.advance(VISITS_IN_A_TICK);
-            if turn != Turn::Waiting {
-                engine.tell_of_state_run(turn == Turn::StateRun);
-            }
-            if turn == Turn::Due {
-                engine.rearm();
-            }
+        assert_eq!(rig.warnings.len(), 1);
+        assert!(rig.warnings[0].starts_with("is stalled"));
+
+        rig.watcher.configure(Config {
+            backlog: 200,
+            ..rig.watcher.config.clone()
         });
-        lock(&self.outbox).watches = self.engine.as_ref().map_or(0, Engine::watches);
-        let is_in_state_run = self.engine.as_ref().is_some_and(Engine::is_in_state_run);
-        // If nobody listens, the next order is to end.
-        let _ = self.answers.send(is_in_state_run);
-    }
-
-    fn start_engine(&mut self) {
-        match Engine::new(Arc::clone(&self.outbox)) {
-            Ok(engine) => self.engine = Some(engine),
-            Err(error) => return lock(&self.outbox).cannot_start(&error),
-        }
-        let has_crashed = std::mem::take(&mut self.has_crashed);
-        self.drive(|engine, config| {
-            engine.configure(&config.rules, config.job_folder.as_deref());
-            if has_crashed {
-                engine.announce_overflow("it started over after a bug in saltext-hotpath");
-            }
-        });
-    }
-
-    fn work_or_wait(&mut self) {
-        if self.engine.as_ref().is_some_and(Engine::has_visits_to_make) {
-            return self.drive(|engine, _| engine.advance(1));
-        }
-        let bell = PollFd::from_borrowed_fd(self.bell.as_fd(), PollFlags::IN);
-        let mut sources = vec![bell];
-        sources.extend((self.engine.as_ref()).map(|engine| PollFd::new(engine, PollFlags::IN)));
-        // After an error, as after any wake-up, we look at both and come back.
-        let _ = poll(&mut sources, None);
-        let _ = poll(&mut sources[..1], Some(&NAP));
-        let _ = rustix::io::read(&**self.bell, &mut [0; 8]);
-        self.drive(|engine, _| engine.advance(0));
-    }
-
-    /// A panic costs the engine, and the next tick starts another.
-    fn drive(&mut self, work: impl FnOnce(&mut Engine, &Config)) {
-        if let Some(engine) = &mut self.engine
-            && catch_unwind(AssertUnwindSafe(|| work(engine, &self.config))).is_err()
-        {
-            self.engine = None;
-            self.has_crashed = true;
-        }
+        rig.assert_starts_over();
     }
 }

@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 import salt.payload
 
-from tests.support.beacons import PATIENCE, Ticker, await_watchers, inotify_descriptors, state_run
+from saltext.hotpath._beacons import roster
+from tests.support.beacons import (
+    PATIENCE,
+    Ticker,
+    await_watchers,
+    deep_directory,
+    inotify_descriptors,
+    state_run,
+)
 
 
 def beacon(path, *settings, **options):
@@ -187,6 +195,76 @@ def test_past_the_bound_one_overflow_comes_and_then_what_was_missed(ticker, watc
     assert [it["path"] for it in events if it["change"] == "IN_Q_OVERFLOW"] == [str(watched)]
     assert sorted(Path(it["path"]).name for it in events) == sorted([*names, "watched"])
     assert caplog.text.count("hotpath_inotify_backlog") == 1
+
+
+@pytest.mark.parametrize("folder", [".", "new"])
+def test_the_bound_holds_while_a_large_flat_directory_is_reported(ticker, watched, folder):
+    minion = ticker({"inotify": beacon(watched, auto_add=True)}, hotpath_inotify_backlog=100)
+    minion.tick()
+    (watched / folder).mkdir(exist_ok=True)
+    names = [str(number) for number in range(5000)]
+    touch(watched / folder, *names)
+    ticks = []
+    while events := minion.tick():
+        ticks.append(events)
+        assert roster.of(minion.opts).members["inotify"].describe()["backlog"] <= 100
+    assert sorted(filter(str.isdigit, names_in(ticks))) == sorted(names)
+
+
+@pytest.mark.parametrize(
+    ("length", "is_tag_whole", "warning"), [(10_000, True, ""), (70_000, False, "cuts their tags")]
+)
+def test_a_very_long_path_is_reported_whole(ticker, watched, caplog, length, is_tag_whole, warning):
+    minion = ticker({"inotify": beacon(watched, auto_add=True, exclude=["*-dir"])})
+    minion.tick()
+    with deep_directory(watched, length) as (path, descriptor):
+        for name in ("found by a scan", "told by the kernel"):
+            os.mknod(name, dir_fd=descriptor)
+            ((event,),) = minion.drain()
+            assert event["data"]["path"] == str(path / name)
+            tagged = Path(event["tag"].partition("/inotify/")[2])
+            assert path.is_relative_to(tagged)
+            assert (tagged == path) == is_tag_whole
+        touch(watched, "later")
+        assert minion.changes() == created("later")
+    assert caplog.text.count("too long") == bool(warning)
+    assert warning in caplog.text
+
+
+def test_a_path_that_is_longer_than_a_tick_is_an_overflow(ticker, watched, caplog):
+    for name in ("outer", "inner"):
+        (watched / name).mkdir()
+    minion = ticker({"inotify": beacon(watched, recurse=True, auto_add=True, exclude=["*-dir"])})
+    minion.tick()
+    outer, inner = (deep_directory(watched / name, 70_000) for name in ("outer", "inner"))
+    with outer as (_, outer_end), inner as (_, inner_end):
+        minion.drain()
+        os.rename(watched / "inner", "inner", dst_dir_fd=outer_end)
+        os.mknod("deep", dir_fd=inner_end)
+        os.mkdir("new-dir", dir_fd=inner_end)
+        touch(watched, "later")
+        ticks = minion.drain()
+    overflow, later = (event["data"] for events in ticks for event in events)
+    assert (overflow["change"], later["path"]) == ("IN_Q_OVERFLOW", str(watched / "later"))
+    assert Path(overflow["path"]).is_relative_to(watched / "outer")
+    assert roster.of(minion.opts).members["inotify"].describe()["overflows"] == 1
+    assert "sends IN_Q_OVERFLOW in their place" in caplog.text
+    assert "bytes) and keeps trying: File name too long" in caplog.text
+    assert len(caplog.text) < 10_000
+
+
+def test_a_large_event_gets_its_turn_beside_a_flood(ticker, watched, scratch):
+    (scratch / "flood").mkdir()
+    module = {"beacon_module": "inotify"}
+    large = beacon(watched, module, auto_add=True, exclude=["*-dir"])
+    minion = ticker({"flood": beacon(scratch / "flood", module), "large": large})
+    minion.tick()
+    with deep_directory(watched, 100_000) as (_, descriptor):
+        touch(scratch / "flood", *map(str, range(4000)))
+        os.mknod("deep", dir_fd=descriptor)
+        ticks = minion.drain()
+    assert "deep" in names_in(ticks[:2])
+    assert max(len(salt.payload.dumps({"beacons": events})) for events in ticks) <= 128 * 1024
 
 
 def test_with_an_interval_it_watches_at_once_and_drains_on_every_tick(ticker, watched):

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.beacons import PatientTicker, Ticker, await_watchers, state_run
+from tests.support.beacons import PatientTicker, Ticker, await_watchers, exchange, state_run
 from tests.support.waiting import wait_for
 
 CLOCK_REALTIME_COARSE = 5
@@ -105,6 +105,24 @@ def mounted_where_a_link_leads(root):
         assert_watched(minion, root / "link")
 
 
+def mounted_inside_itself(root):
+    """Each directory has two paths, of which only one leads to the mount."""
+    top = root / "data"
+    make(top, "a/loop/ b/sub/")
+    mount(top / "a/loop", top)
+    with start(root, "data") as minion:
+        exchange(top / "a", top / "b")
+        (top / "a").rename(top / "b/inside")
+        (top / "b/loop/b").rename(top / "b/loop/c")
+        expect(minion)
+        folders = [Path(folder) for folder, _, _ in os.walk(top)]
+        assert top / "c/loop/c/inside/sub" in folders
+        for number, folder in enumerate(folders):
+            (folder / str(number)).touch()
+        probes = [path for path in top.rglob("*") if path.is_file()]
+        assert sorted(Path(it["data"]["path"]) for it in minion.tick()) == sorted(probes)
+
+
 def mounted_elsewhere(root):
     make(root, "data/sub/ other/")
     files = {str(root / "data"): {"mask": ["create", "modify"], "recurse": True}}
@@ -159,6 +177,7 @@ SCENES = [
     mounted_on_the_path,
     mounted_inside_a_linked_tree,
     mounted_where_a_link_leads,
+    mounted_inside_itself,
     mounted_elsewhere,
     mounted_by_a_state_run,
     forked,

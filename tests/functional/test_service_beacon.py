@@ -123,6 +123,23 @@ def test_more_events_than_a_tick_holds_all_arrive(watch, services):
     assert [event["data"]["service_name"] for events in ticks for event in events] == list(services)
 
 
+def test_a_wildcard_that_matches_more_than_a_tick_holds_arrives_in_parts(watch, services):
+    services["all*"] = {f"service-{number}".ljust(100, "x"): True for number in range(3000)}
+    minion = watch({name: {"onchangeonly": True} for name in ("all*", "web")})
+    *parts, last = (event["data"] for events in minion.drain() for event in events)
+    matches = [item for part in parts for item in part["all*"]["running"].items()]
+    assert matches == list(services["all*"].items())
+    assert last["service_name"] == "web"
+
+
+def test_an_event_that_no_tick_can_hold_is_logged_and_blocks_no_other(watch, services, caplog):
+    services["x" * 70_000] = True
+    minion = watch({"x" * 70_000: {}, "web": {}})
+    assert states(minion) == [("web", True)]
+    assert "too large to send" in caplog.text
+    assert roster.of(minion.opts).members["service"].describe()["overflows"] == 1
+
+
 def test_changes_wait_while_the_master_is_away_and_repeats_do_not(watch, services):
     minion = watch({"web": {"onchangeonly": True}, "db": {}})
     uplink = roster.of(minion.opts).uplink

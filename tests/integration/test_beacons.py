@@ -2,12 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
 from tests.faults import leaky_refresh
-from tests.support.beacons import Reported, inotify_descriptors
+from tests.support.beacons import Reported, deep_directory, exchange, inotify_descriptors
 from tests.support.daemons import Master, Minion, Proxy, scratch_folder
 from tests.support.events import ORDERED
 from tests.support.waiting import wait_for
@@ -117,6 +119,47 @@ def test_a_burst_of_several_ticks_arrives_in_order_while_pings_are_answered(
         os.mknod(scratch / name)
     assert minion.ask("test.ping")
     assert reported.flush() == names
+
+
+def test_releases_that_are_exchanged_back_to_back_stay_watched(minion, reported, scratch):
+    for name in ("current/one", "v2/two", "v3/three"):
+        (scratch / name).mkdir(parents=True)
+    files = {str(scratch): {"mask": ["create"], "recurse": True, "auto_add": True}}
+    minion.ask("beacons.add", "inotify", [{"files": files}])
+    reported.flush()
+    loop = psutil.Process(minion.loop_pid)
+    (descriptor,) = inotify_descriptors(loop.pid)
+    watches = Path(f"/proc/{loop.pid}/fdinfo/{descriptor}")
+    watches_before, memory_before = watches.read_text(), loop.memory_info().rss
+
+    loop.suspend()
+    try:
+        wait_for(lambda: loop.status() == psutil.STATUS_STOPPED, "the minion to stop")
+        exchange(scratch / "v2", scratch / "current")
+        (scratch / "v2").rename(scratch / "current" / "previous")
+        exchange(scratch / "v3", scratch / "current")
+    finally:
+        loop.resume()
+
+    assert reported.flush() == []
+    probes = [Path(folder, "probe") for folder, _, _ in os.walk(scratch)]
+    assert scratch / "v3/previous/one/probe" in probes
+    for probe in probes:
+        probe.touch()
+    reported.flush()
+    assert [path for path in reported.paths() if path.name == "probe"] == probes
+    assert watches.read_text() == watches_before
+    assert loop.memory_info().rss < memory_before + 50 * 2**20
+
+
+def test_an_event_with_a_path_of_70_kb_arrives_and_so_do_later_ones(minion, reported, scratch):
+    files = {str(scratch): {"mask": ["create"], "auto_add": True, "exclude": ["*-dir"]}}
+    minion.ask("beacons.add", "inotify", [{"files": files}])
+    reported.flush()
+    with deep_directory(scratch, 70_000) as (path, descriptor):
+        os.mknod("deep", dir_fd=descriptor)
+        wait_for(lambda: path / "deep" in reported.paths(), "the long path")
+        assert reported.flush() == ["deep"]
 
 
 def test_a_proxy_minion_keeps_its_watch_through_refreshes(stock_master, scratch):

@@ -1,6 +1,7 @@
 """Salt's own beacon machinery, driven tick by tick in the test's process."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -26,6 +27,31 @@ def inotify_descriptors(pid="self"):
             if os.readlink(link) == "anon_inode:inotify":
                 found.append(int(link.name))
     return found
+
+
+def exchange(one, other):
+    """Swap two paths in one step, as ``mv --exchange`` does."""
+    libc, at_cwd, rename_exchange = ctypes.CDLL(None, use_errno=True), -100, 2
+    if libc.renameat2(at_cwd, bytes(one), at_cwd, bytes(other), rename_exchange):
+        raise OSError(ctypes.get_errno(), "renameat2", str(one))
+
+
+@contextlib.contextmanager
+def deep_directory(top, length):
+    """Make a directory whose path has `length` bytes or more. Yield that path, and a descriptor."""
+    name = "-dir".rjust(250, "x")
+    path, descriptor = top, os.open(top, os.O_DIRECTORY)
+    try:
+        while len(str(path)) < length:
+            os.mkdir(name, dir_fd=descriptor)
+            above, descriptor = descriptor, os.open(name, os.O_DIRECTORY, dir_fd=descriptor)
+            os.close(above)
+            path /= name
+        yield path, descriptor
+    finally:
+        os.close(descriptor)
+        # Python's own removal recurses, and can run out of stack or descriptors.
+        subprocess.run(["rm", "-rf", top / name], check=True)
 
 
 def _is_busy_watcher(task):
@@ -141,8 +167,11 @@ class Reported:
     def __exit__(self, *_):
         self._events.__exit__()
 
+    def paths(self):
+        return [Path(data["path"]) for _, data in self._events.seen(self._prefix)]
+
     def _all(self):
-        return [data["path"].rpartition("/")[2] for _, data in self._events.seen(self._prefix)]
+        return [path.name for path in self.paths()]
 
     def names(self):
         return [name for name in self._all() if not name.startswith("marker-")]

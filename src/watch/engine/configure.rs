@@ -8,14 +8,14 @@ use crate::watch::mask::READING;
 use crate::watch::own_reads::Listener;
 use crate::watch::rule::Rule;
 use crate::watch::state_runs::StateRuns;
-use crate::watch::tree::{Entry, NodeId, Role, Visit};
+use crate::watch::tree::{NodeId, Role, Visit};
 
 impl Engine {
     /// With a `job_folder`, the changes made during state runs are dropped.
     pub fn configure(&mut self, rules: &[Rule], job_folder: Option<&Path>) {
         // What has happened so far falls under the old rules.
         self.advance(0);
-        self.forget_moving(|_| true);
+        self.drop_all_detached();
 
         if rules.iter().any(|rule| rule.mask.wants(READING)) {
             self.own_listings.get_or_insert_with(Listener::new);
@@ -70,10 +70,7 @@ impl Engine {
     }
 
     fn forget_subdirectories(&mut self, id: NodeId) {
-        let entries = self.tree[id].entries.iter_mut().flatten();
-        let children: Vec<_> =
-            (entries.filter_map(|(_, Entry { node, .. })| node.take())).collect();
-        for child in children {
+        for child in self.tree[id].children().collect::<Vec<_>>() {
             self.forget(child);
         }
     }

@@ -1,19 +1,16 @@
 //! Handles the kernel's events.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
 use inotify::EventMask;
 
-use super::lookahead::is_exchange;
-use super::{Engine, Unhandled, User};
-use crate::watch::backlog::Merging;
-use crate::watch::disk::Moment;
+use super::{Engine, RAISE_BACKLOG, Unhandled, User};
+use crate::watch::backlog::Origin;
+use crate::watch::disk::{self, Moment};
 use crate::watch::kernel::KernelEvent;
 use crate::watch::mask::{NAMING, READING};
-use crate::watch::tree::{Entry, NodeId, Role, Visit};
+use crate::watch::tree::{NodeId, Role, Visit};
 
 impl Engine {
     pub(super) fn handle_events(&mut self) {
@@ -37,12 +34,11 @@ impl Engine {
                     User::Node(_) | User::Hop(_) => {}
                 }
             }
-            if self.reporter.flush(Merging::default()) {
-                self.overflow("raise the setting hotpath_inotify_backlog");
+            if self.reporter.flush(Origin::Kernel) {
+                self.overflow(RAISE_BACKLOG);
             }
         }
-        // With no watch, nothing more will say where they went.
-        self.forget_moving(|node| node.watch.is_none() || node.is_deaf);
+        self.prune_detached();
         self.horizon = unhandled.emptied_at.unwrap_or(self.horizon);
     }
 
@@ -61,8 +57,9 @@ impl Engine {
 
     /// A visit that finds what has changed since something older was put at `path`.
     pub(super) fn since_arrival_at(&self, path: &Path) -> Visit {
+        self.note_access(&path.into());
         // A rename stamps what it moves. Only a later change of content hides that stamp.
-        let stamp = fs::symlink_metadata(path)
+        let stamp = disk::lstat(path)
             .ok()
             .filter(|meta| meta.is_symlink() || Moment::changed(meta) > Moment::written(meta))
             .map(|meta| Moment::changed(&meta));
@@ -90,31 +87,18 @@ impl Engine {
     fn at_node(&mut self, id: NodeId, unhandled: &Unhandled, index: usize) {
         let event = &unhandled.events[index];
         let node = &self.tree[id];
-        let path = || node.path.join(&*event.name);
         if event.change.intersects(READING)
             && event.change.contains(EventMask::ISDIR)
-            && unhandled.own_listings.contains(&path())
+            && unhandled
+                .own_listings
+                .contains(&node.path.join(&*event.name))
         {
             return;
         }
-        let mut has_looked = false;
-        let stays = event.change.contains(EventMask::MOVED_FROM)
-            && is_exchange(&unhandled.events, index, || {
-                has_looked = true;
-                fs::symlink_metadata(path()).is_ok()
-            });
-        let role = node.role;
-        if has_looked {
-            // The directory itself may have moved since, so check its names once we know where.
-            let visit = self.unless_muted(Visit::Since(Moment::NEVER));
-            self.agenda.owe(&mut self.tree, id, visit);
-        }
-        match role {
+        match node.role {
             _ if event.name.is_empty() => self.at_itself(id, event.change),
-            Role::Step if !stays => self.in_step(id, event),
-            Role::Step => {}
-            _ if stays => (self.reporter).entry(&mut self.tree[id], &event.name, event.change),
-            _ => self.in_directory(id, event),
+            Role::Step => self.in_step(id, event),
+            _ => self.in_directory(id, event, &unhandled.events[index + 1..]),
         }
     }
 
@@ -130,58 +114,44 @@ impl Engine {
         if is_reported {
             self.reporter.itself(node, change);
         }
-        if change.contains(EventMask::UNMOUNT) {
+        if node.is_detached() && change.intersects(EventMask::MOVE_SELF | EventMask::IGNORED) {
+            // A new name would have come by now: it has left the tree, or has been deleted.
+            self.forget(id);
+        } else if change.contains(EventMask::UNMOUNT) {
             self.forget_volume(id);
         } else if change.contains(EventMask::IGNORED) {
             // After an unmount there is something else at the path.
             self.unwatch(id);
             self.distrust(id, self.unless_muted(Visit::Since(self.horizon)));
-        } else if change.contains(EventMask::MOVE_SELF)
-            && let Some(index) = self.moving.iter().position(|&(_, moving)| moving == id)
-        {
-            // The second half of the rename would have come by now: it has left the tree.
-            self.moving.swap_remove(index);
-            self.forget(id);
         }
     }
 
-    fn in_directory(&mut self, id: NodeId, event: &KernelEvent) {
+    fn in_directory(&mut self, id: NodeId, event: &KernelEvent, later: &[KernelEvent]) {
         let (name, change) = (&*event.name, event.change);
+        if change.intersects(EventMask::CREATE | EventMask::DELETE)
+            && let Some(child) = self.tree.take_entry(id, name).and_then(|entry| entry.node)
+        {
+            self.bury(child);
+        }
         let node = &mut self.tree[id];
-        if !change.intersects(NAMING) {
-            if !node.rule.mask.excl_unlink || node.entry(name).is_some() {
-                self.reporter.entry(node, name, change);
-            }
-            return;
+        if change.intersects(NAMING) || !node.rule.mask.excl_unlink || node.entry(name).is_some() {
+            self.reporter.entry(node, name, change);
         }
 
-        let former = node.take_entry(name);
-        if let Some(child) = former.and_then(|entry| entry.node) {
-            if change.contains(EventMask::MOVED_FROM) {
-                self.tree[child].parent = None;
-                self.moving.push((event.cookie, child));
-            } else {
-                self.bury(child);
-            }
-        }
-        self.reporter.entry(&mut self.tree[id], name, change);
-
-        let is_dir = change.contains(EventMask::ISDIR);
         if change.contains(EventMask::CREATE) {
-            self.add_entry(id, name, is_dir, self.unless_muted(Visit::Fresh));
-        } else if change.contains(EventMask::MOVED_TO) && is_dir {
-            self.take_in_directory(id, name, event.cookie);
+            let is_dir = change.contains(EventMask::ISDIR);
+            let is_watched = is_dir && node.rule.auto_add;
+            let scan = is_watched.then(|| self.unless_muted(Visit::Fresh));
+            self.add_entry(id, name, is_dir, scan);
+        } else if change.contains(EventMask::MOVED_FROM) {
+            self.moved_from(id, event, later);
         } else if change.contains(EventMask::MOVED_TO) {
-            let node = &mut self.tree[id];
-            node.set_entry(name.into(), Entry { is_dir, node: None });
-            if former.is_some() && !node.rule.mask.wants(EventMask::MOVED_TO) {
-                self.reporter.rewritten(node, name);
-            }
+            self.moved_to(id, event);
         }
     }
 
     /// Forgets a deleted directory. The kernel is slow to end the watch of one that is in use.
-    fn bury(&mut self, id: NodeId) {
+    pub(super) fn bury(&mut self, id: NodeId) {
         if self.tree[id].is_deaf && self.tree[id].visit != Some(Visit::Silent) {
             // It was emptied while it waited for a repair.
             self.report_contents(id, EventMask::DELETE);
@@ -194,37 +164,19 @@ impl Engine {
         self.forget(id);
     }
 
-    fn add_entry(&mut self, id: NodeId, name: &OsStr, is_dir: bool, visit: Visit) {
-        if is_dir && self.tree[id].rule.auto_add {
+    /// Adds `name` to the directory `id`. With a `scan`, it gets a node, which is owed that scan.
+    pub(super) fn add_entry(
+        &mut self,
+        id: NodeId,
+        name: &OsStr,
+        is_dir: bool,
+        scan: Option<Visit>,
+    ) {
+        if let Some(scan) = scan {
             let child = self.tree.add_child(id, name, is_dir);
-            self.agenda.owe(&mut self.tree, child, visit);
+            self.agenda.owe(&mut self.tree, child, scan);
         } else {
-            self.tree[id].set_entry(name.into(), Entry { is_dir, node: None });
-        }
-    }
-
-    fn take_in_directory(&mut self, id: NodeId, name: &OsStr, cookie: u32) {
-        let rule = Arc::clone(&self.tree[id].rule);
-        let known = (self.moving.iter()).position(|&(other, node)| {
-            other == cookie && Arc::ptr_eq(&self.tree[node].rule, &rule)
-        });
-        let Some(index) = known else {
-            let visit = self.since_arrival_at(&self.tree[id].path.join(name));
-            return self.add_entry(id, name, true, visit);
-        };
-        let (_, moved) = self.moving.swap_remove(index);
-        self.tree.adopt(id, name, moved);
-        for below in self.tree.subtree(moved) {
-            let node = &self.tree[below];
-            // Under its new path it may be excluded, or be so no longer.
-            match (node.watch.is_some(), rule.excludes_all_in(&node.path)) {
-                (true, true) => self.agenda.owe(&mut self.tree, below, Visit::Silent),
-                (false, false) => {
-                    let visit = self.unless_muted(Visit::Since(self.horizon));
-                    self.agenda.owe(&mut self.tree, below, visit);
-                }
-                _ => self.agenda.queue(&mut self.tree, below),
-            }
+            self.tree.add_name(id, name.into(), is_dir);
         }
     }
 }

@@ -9,16 +9,17 @@ use inotify::EventMask;
 
 use super::{Engine, Health};
 use crate::watch::disk::{Moment, Name};
+use crate::watch::long_path::ShortPath;
 use crate::watch::mask::of_kind;
-use crate::watch::tree::{Entries, Entry, Node, NodeId, Role, Visit};
+use crate::watch::tree::{Entry, Node, NodeId, Role, Visit};
 
 impl Engine {
     pub(super) fn settle_directory(&mut self, id: NodeId, names: Vec<Name>, visit: Visit) {
         let node = &mut self.tree[id];
-        let was_listed = node.entries.is_some();
+        let was_listed = node.entries().is_some();
         let takes_new_dirs = node.rule.auto_add && visit != Visit::Silent;
         let descends = node.rule.recurse || node.role == Role::Inner;
-        (node.entries).get_or_insert_with(|| Entries::with_capacity(names.len()));
+        node.mark_listed(names.len());
         for name in vanished(node, &names) {
             self.report_vanished(id, &name);
         }
@@ -48,7 +49,7 @@ impl Engine {
                     let child = self.tree.add_child(id, &name, is_dir);
                     self.tree[child].visit = Some(if is_new { Visit::Fresh } else { visit });
                 }
-                _ => self.tree[id].set_entry(name, Entry { is_dir, node: None }),
+                _ => self.tree.add_name(id, name, is_dir),
             }
         }
     }
@@ -109,7 +110,7 @@ impl Engine {
 
     /// Reports that `name` is gone, and before that all that we knew to be in it.
     fn report_vanished(&mut self, id: NodeId, name: &OsStr) {
-        let entry = self.tree[id].take_entry(name).expect("it was known");
+        let entry = self.tree.take_entry(id, name).expect("it was known");
         let change = self.or_rename(id, EventMask::DELETE, EventMask::MOVED_FROM);
         if let Some(child) = entry.node {
             self.report_contents(child, change);
@@ -123,7 +124,7 @@ impl Engine {
     pub(super) fn report_contents(&mut self, id: NodeId, change: EventMask) {
         for below in self.tree.subtree(id).into_iter().rev() {
             let dir = &mut self.tree[below];
-            for (name, entry) in dir.entries.clone().unwrap_or_default() {
+            for (name, entry) in dir.entries().cloned().unwrap_or_default() {
                 (self.reporter).entry(dir, &name, of_kind(change, entry.is_dir));
             }
         }
@@ -132,7 +133,7 @@ impl Engine {
 
 /// The entries of `dir` that are not among `names`. In a step, their kind is of no account.
 pub fn vanished(dir: &Node, names: &[Name]) -> Vec<Box<OsStr>> {
-    let Some(entries) = dir.entries.as_ref().filter(|entries| !entries.is_empty()) else {
+    let Some(entries) = dir.entries().filter(|entries| !entries.is_empty()) else {
         return Vec::new();
     };
     let kind = |is_dir| is_dir && dir.role != Role::Step;
@@ -146,9 +147,11 @@ pub fn vanished(dir: &Node, names: &[Name]) -> Vec<Box<OsStr>> {
 /// Adds what a visit needs to know in order to report, with the oldest file first.
 fn with_metadata(dir: &Node, names: Vec<Name>, visit: Visit) -> Vec<(Name, Option<Box<Metadata>>)> {
     let mut all: Vec<_> = names.into_iter().map(|name| (name, None)).collect();
-    if visit != Visit::Silent {
+    if visit != Visit::Silent
+        && let Ok(path) = ShortPath::to(&dir.path)
+    {
         for (listed, meta) in &mut all {
-            *meta = (fs::symlink_metadata(dir.path.join(&*listed.name)).ok()).map(Box::new);
+            *meta = (fs::symlink_metadata(path.join(&*listed.name)).ok()).map(Box::new);
         }
         all.sort_by_key(|(_, meta)| meta.as_deref().map(|meta| (birth(meta), meta.ino())));
     }

@@ -59,31 +59,3 @@ impl<'a> Lookahead<'a> {
         })
     }
 }
-
-/// Whether the `MOVED_FROM` at `index` is the second half of a `RENAME_EXCHANGE`, after which the
-/// name is still in use. The kernel reports one just as it reports `mv a b; mv b a`.
-pub fn is_exchange(
-    events: &[KernelEvent],
-    index: usize,
-    exists_now: impl FnOnce() -> bool,
-) -> bool {
-    /// The two renames, and the self events that come with them, lie this close together.
-    const NEAR: usize = 4;
-    fn place(event: &KernelEvent) -> (WatchId, &OsStr) {
-        (event.watch, &event.name)
-    }
-
-    let (leaving, later) = (&events[index], &events[index + 1..]);
-    let mut earlier = (events[..index].iter().rev().take(NEAR)).filter(|event| event.cookie != 0);
-    let Some(arrived) = earlier.next().filter(|event| {
-        event.change.contains(EventMask::MOVED_TO) && place(event) == place(leaving)
-    }) else {
-        return false;
-    };
-    let source = earlier.find(|event| event.cookie == arrived.cookie);
-    let destination = (later.iter().take(NEAR)).find(|event| event.cookie == leaving.cookie);
-    source.map(place) == destination.map(place)
-        && (later.iter())
-            .find(|event| event.change.intersects(NAMING) && place(event) == place(leaving))
-            .map_or_else(exists_now, |next| !next.change.intersects(ARRIVING))
-}

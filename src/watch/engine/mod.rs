@@ -3,13 +3,15 @@
 //! The engine alternates between two kinds of work. It handles the kernel's events in their order
 //! (`events`), which can leave a node owing a visit. It makes visits in batches: it watches and
 //! lists each path (`survey`), and then compares that with what it knew (`settle`). In each tick it
-//! also looks for what no event tells of, such as a mount (`unannounced`).
+//! also looks for what no event tells of, such as a mount (`unannounced`). The events of a rename
+//! can be ambiguous (`renames`), so each batch starts by checking renamed names (`verify`).
 
 mod agenda;
 mod configure;
 mod events;
 mod listing;
 mod lookahead;
+mod renames;
 mod reporter;
 mod roots;
 mod settle;
@@ -17,6 +19,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod unannounced;
+mod verify;
 
 use std::ffi::OsStr;
 use std::io;
@@ -27,17 +30,22 @@ use std::sync::{Arc, Mutex};
 use inotify::{EventMask, WatchMask};
 
 use self::agenda::Agenda;
+use self::renames::Detached;
 use self::reporter::Reporter;
 use self::unannounced::Patrol;
-use super::backlog::{Event, Merging};
+use self::verify::Unverified;
+use super::backlog::Origin;
 use super::disk::Moment;
 use super::kernel::{Kernel, KernelEvent, WatchId};
 use super::mounts::Mounts;
 use super::outbox::Outbox;
 use super::own_reads::{Listed, Listener};
+use super::packed::EventRef;
 use super::state_runs::StateRuns;
-use super::tree::{Node, NodeId, Tree, Visit};
+use super::tree::{Hop, NodeId, Tree, Visit};
 use crate::fork::lock;
+
+const RAISE_BACKLOG: &str = "raise the setting hotpath_inotify_backlog";
 
 /// Who wants the events of a watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,8 +80,8 @@ pub struct Engine {
     tree: Tree,
     /// The top node of each rule.
     tops: Vec<NodeId>,
-    /// Directories that have left their parents, with the cookies of those renames.
-    moving: Vec<(u32, NodeId)>,
+    detached: Detached,
+    unverified: Unverified,
     agenda: Agenda,
     reporter: Reporter,
     unhandled: Unhandled,
@@ -94,7 +102,8 @@ impl Engine {
             kernel: Kernel::open()?,
             tree: Tree::default(),
             tops: Vec::new(),
-            moving: Vec::new(),
+            detached: Detached::default(),
+            unverified: Unverified::new(),
             agenda: Agenda::default(),
             reporter: Reporter::new(outbox),
             unhandled: Unhandled::default(),
@@ -129,7 +138,7 @@ impl Engine {
     }
 
     pub fn has_visits_to_make(&self) -> bool {
-        self.agenda.has_silent_visits() || self.may_report()
+        !self.unverified.is_empty() || self.agenda.has_silent_visits() || self.may_report()
     }
 
     /// A repair goes only as fast as Salt takes what it finds.
@@ -199,28 +208,34 @@ impl Engine {
             runs.read_folder();
         }
         if std::mem::replace(&mut self.health, Health::Overflowed) != Health::Overflowed {
-            self.announce_overflow(cause);
+            self.announce_overflow(format!(
+                "has lost events and looks for what changed: {cause}"
+            ));
         }
-        self.forget_moving(|_| true);
+        self.drop_all_detached();
         for top in self.tops.clone() {
             self.distrust(top, Visit::Since(self.horizon));
         }
     }
 
-    pub fn announce_overflow(&self, cause: &str) {
+    pub fn announce_overflow(&self, warning: String) {
         let mut outbox = lock(&self.reporter.outbox);
         outbox.overflows += 1;
-        (outbox.warnings).push(format!(
-            "has lost events and looks for what changed: {cause}"
-        ));
+        outbox.warnings.push(warning);
         for &top in &self.tops {
-            let event = Event {
+            let event = EventRef {
                 change: EventMask::Q_OVERFLOW,
-                name: OsStr::new("").into(),
-                place: Arc::<Path>::from(&*self.tree[top].rule.path),
+                name: OsStr::new(""),
+                place: &Arc::from(&*self.tree[top].rule.path),
+                coalesces: false,
             };
-            outbox.backlog.push(event, Merging::default());
+            outbox.backlog.push(event, Origin::Kernel);
         }
+    }
+
+    /// Says where the next file system calls go, for the warning in case one never returns.
+    fn note_access(&self, path: &Arc<Path>) {
+        lock(&self.reporter.outbox).last_access = Some(Arc::clone(path));
     }
 
     /// Stops listening to `id` and all below it until each has had a visit.
@@ -236,35 +251,32 @@ impl Engine {
         self.agenda.queue(&mut self.tree, id);
     }
 
-    /// Removes `id`, which is no longer among its parent's entries, and all below it.
+    /// Removes `id` and all below it, unless that has been done.
     fn forget(&mut self, id: NodeId) {
-        for below in self.tree.subtree(id) {
-            self.unwatch(below);
-            self.tree.remove(below);
+        for (below, node) in self.tree.remove(id) {
+            self.release(below, node.watch, node.hops);
         }
     }
 
     /// Removes all that is below `id`, as if it had never been listed.
     fn forget_contents(&mut self, id: NodeId) {
-        for child in self.tree[id].children().collect::<Vec<_>>() {
+        for child in self.tree.take_entries(id) {
             self.forget(child);
-        }
-        self.tree[id].entries = None;
-    }
-
-    fn forget_moving(&mut self, is_gone: impl Fn(&Node) -> bool) {
-        let gone = (self.moving).extract_if(.., |(_, id)| is_gone(&self.tree[*id]));
-        for (_, id) in gone.collect::<Vec<_>>() {
-            self.forget(id);
         }
     }
 
     fn unwatch(&mut self, id: NodeId) {
         let node = &mut self.tree[id];
-        if let Some(watch) = node.watch.take() {
+        let (watch, hops) = (node.watch.take(), std::mem::take(&mut node.hops));
+        self.release(id, watch, hops);
+    }
+
+    /// Gives up watches that are held in the name of `id`.
+    fn release(&mut self, id: NodeId, watch: Option<WatchId>, hops: Vec<Hop>) {
+        if let Some(watch) = watch {
             self.kernel.release(watch, &User::Node(id));
         }
-        for hop in node.hops.drain(..) {
+        for hop in hops {
             self.kernel.release(hop.watch, &User::Hop(id));
         }
     }

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 use inotify::EventMask;
 
 use crate::fork::lock;
-use crate::watch::backlog::{Event, Merging};
+use crate::watch::backlog::Origin;
 use crate::watch::outbox::Outbox;
+use crate::watch::packed::{EventRef, PackedEvents};
 use crate::watch::tree::Node;
 
 #[derive(Debug)]
@@ -17,8 +18,8 @@ pub struct Reporter {
     pub is_muted: bool,
     /// Goes up each time that Salt collects, which arms `oneshot` watches again.
     pub round: u64,
-    /// Events with one cause, each with whether it coalesces.
-    staged: Vec<(Event, bool)>,
+    /// Events with one cause.
+    staged: PackedEvents,
 }
 
 impl Reporter {
@@ -27,7 +28,7 @@ impl Reporter {
             outbox,
             is_muted: false,
             round: 0,
-            staged: Vec::new(),
+            staged: PackedEvents::default(),
         }
     }
 
@@ -37,15 +38,16 @@ impl Reporter {
         if self.is_muted || !rule.mask.wants(change) || node.spent_in == Some(self.round) {
             return;
         }
-        let event = Event {
+        let event = EventRef {
             change,
-            name: name.into(),
-            place: Arc::clone(&node.path),
+            name,
+            place: &node.path,
+            coalesces: rule.coalesce,
         };
         if rule.has_excludes() && rule.excludes(&event.path()) {
             return;
         }
-        self.staged.push((event, rule.coalesce));
+        self.staged.push(event);
         if rule.mask.oneshot && change != EventMask::IGNORED {
             self.itself(node, EventMask::IGNORED);
             node.spent_in = Some(self.round);
@@ -63,28 +65,21 @@ impl Reporter {
         self.entry(node, name, EventMask::CLOSE_WRITE);
     }
 
-    /// Queues what one cause led to, once, however many rules saw it. Returns whether that took
-    /// the backlog past its bound.
-    pub fn flush(&mut self, merging: Merging) -> bool {
+    /// Queues what one cause led to, once, however many rules saw it. Returns whether any of it
+    /// found no room in the backlog.
+    pub fn flush(&mut self, origin: Origin) -> bool {
         if self.staged.is_empty() {
             return false;
         }
-        if self.staged.len() > 1 {
-            let mut seen = HashSet::new();
-            self.staged.retain(|(event, _)| seen.insert(event.clone()));
-        }
+        let (mut seen, mut is_full) = (HashSet::new(), false);
         let backlog = &mut lock(&self.outbox).backlog;
-        for (event, coalesce) in self.staged.drain(..) {
-            let coalesces = coalesce || merging.coalesces;
-            backlog.push(
-                event,
-                Merging {
-                    coalesces,
-                    ..merging
-                },
-            );
+        for event in self.staged.iter() {
+            let key = (event.change, event.name, event.place.as_os_str());
+            if self.staged.len() == 1 || seen.insert(key) {
+                is_full |= !backlog.push(event, origin);
+            }
         }
-        self.staged.shrink_to(64);
-        backlog.is_over_bound()
+        self.staged.clear();
+        is_full
     }
 }

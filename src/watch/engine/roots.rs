@@ -31,7 +31,12 @@ impl Engine {
         if change.contains(EventMask::DELETE) {
             self.drop_from_step(id, name, Departure::Deleted);
         } else if change.contains(EventMask::MOVED_FROM) {
-            self.drop_from_step(id, name, Departure::Moved);
+            self.verify_later(id, name);
+            // Right after a rename over `name`, this may be the second half of an exchange.
+            let has_replaced = self.tree[id].entry(name).is_some_and(|it| it.has_replaced);
+            if !has_replaced || known.is_some_and(|child| self.hears(child)) {
+                self.drop_from_step(id, name, Departure::Moved);
+            }
         } else if change.contains(EventMask::CREATE) {
             self.drop_from_step(id, name, Departure::Moved);
             let child = self.tree.add_child(id, name, is_dir);
@@ -45,6 +50,9 @@ impl Engine {
             self.agenda.owe(&mut self.tree, child, visit);
         } else if change.contains(EventMask::MOVED_TO) {
             let child = known.unwrap_or_else(|| self.tree.add_child(id, name, is_dir));
+            if known.is_some() {
+                self.tree[id].mark_replaced(name);
+            }
             if self.tree[child].role == Role::Root {
                 let over_another = known.is_some() || self.tree[id].has_lost_root;
                 self.vacate(child, Departure::Replaced);
@@ -77,10 +85,10 @@ impl Engine {
 
     /// Forgets `name` in the step `id`, with every root that was reached through it.
     pub(super) fn drop_from_step(&mut self, id: NodeId, name: &OsStr, departure: Departure) {
-        let step = &mut self.tree[id];
-        let Some(child) = step.take_entry(name).and_then(|entry| entry.node) else {
+        let Some(child) = self.tree.take_entry(id, name).and_then(|entry| entry.node) else {
             return;
         };
+        let step = &mut self.tree[id];
         step.has_lost_root |= step.segment().name == name;
         for below in self.tree.subtree(child) {
             if self.tree[below].role == Role::Root {
@@ -178,7 +186,7 @@ impl Engine {
         lookahead: &Lookahead,
     ) {
         let node = &self.tree[id];
-        let step = &self.tree[node.parent.expect("a new root is in a directory")];
+        let step = &self.tree[node.parent().expect("a new root is in a directory")];
         let is_written = meta.len() > 0 || step.has_lost_root;
         let is_closed = is_closed
             || (lookahead.closes(step.watch, node.name())

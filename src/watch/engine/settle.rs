@@ -7,9 +7,9 @@ use super::listing::vanished;
 use super::lookahead::Lookahead;
 use super::roots::Departure;
 use super::survey::Survey;
-use super::{Engine, Health};
+use super::{Engine, Health, RAISE_BACKLOG};
 use crate::fork::lock;
-use crate::watch::backlog::Merging;
+use crate::watch::backlog::Origin;
 use crate::watch::disk::{Moment, Name};
 use crate::watch::tree::{NodeId, Occupant, Role, Visit};
 
@@ -23,6 +23,10 @@ impl Engine {
         let is_repair = may_report && self.health != Health::Sound;
         if is_repair {
             self.health = Health::Repairing;
+        }
+        let checks = self.check_names();
+        if !checks.is_empty() {
+            self.read();
         }
         let batch = self.agenda.next_batch(&mut self.tree, may_report);
         let mut work = 1;
@@ -42,6 +46,7 @@ impl Engine {
 
         let events = std::mem::take(&mut self.unhandled.events);
         let lookahead = Lookahead::new(&events);
+        self.apply_checks(checks, &lookahead);
         for (id, survey) in surveys {
             if self.tree.get(id).is_none() {
                 self.discard(id, survey);
@@ -55,13 +60,15 @@ impl Engine {
         }
         self.unhandled.events = events;
 
-        self.reporter.flush(Merging {
-            // Overlapping rules repair one after the other, and find the same things.
-            coalesces: is_repair,
-            is_inferred: true,
-        });
-        if is_repair {
-            lock(&self.reporter.outbox).backlog.make_room();
+        let was_over_bound = lock(&self.reporter.outbox).backlog.is_over_bound();
+        let origin = if is_repair {
+            Origin::Repair
+        } else {
+            Origin::Scan
+        };
+        if self.reporter.flush(origin) && was_over_bound {
+            // The results of one batch may wait beyond the bound, but they must not pile up.
+            self.overflow(RAISE_BACKLOG);
         }
         work
     }
@@ -77,18 +84,21 @@ impl Engine {
             self.forget_contents(id);
             return false;
         }
-        let top = self.tree.lineage(id).last();
-        let has_path = top.is_some_and(|top| top.role != Role::Inner);
-        has_path && !node.parent.is_some_and(|parent| self.tree[parent].is_deaf)
+        self.tree.is_attached(id)
+            && !node
+                .parent()
+                .is_some_and(|parent| self.tree[parent].is_deaf)
     }
 
-    fn is_about_to_move(&self, id: NodeId, lookahead: &Lookahead) -> bool {
+    pub(super) fn is_about_to_move(&self, id: NodeId, lookahead: &Lookahead) -> bool {
         self.tree.lineage(id).any(|node| {
-            (node.parent).is_some_and(|it| lookahead.renames(self.tree[it].watch, node.name()))
+            node.parent()
+                .is_some_and(|it| lookahead.renames(self.tree[it].watch, node.name()))
         })
     }
 
     fn settle(&mut self, id: NodeId, survey: Survey, lookahead: &Lookahead) {
+        self.note_access(&self.tree[id].path);
         let was_watched = self.tree[id].watch.is_some();
         self.unwatch(id);
         let node = &mut self.tree[id];
@@ -160,7 +170,7 @@ impl Engine {
         let step = &mut self.tree[id];
         step.is_literal |= names.iter().any(|it| *it.name == step.segment().name);
         names.retain(|listed| step.looks_for(&listed.name));
-        step.entries.get_or_insert_default();
+        step.mark_listed(0);
         for name in vanished(step, &names) {
             self.drop_from_step(id, &name, Departure::Deleted);
         }

@@ -38,6 +38,7 @@ impl Survey {
 impl Engine {
     pub(super) fn survey(&mut self, id: NodeId) -> Survey {
         let node = &self.tree[id];
+        self.note_access(&node.path);
         let mut survey = Survey::default();
         if node.follows_links() {
             disk::trace_link(&node.path, |dir, name| {
@@ -76,12 +77,7 @@ impl Engine {
     }
 
     pub(super) fn discard(&mut self, id: NodeId, survey: Survey) {
-        if let Some(watch) = survey.watch {
-            self.kernel.release(watch, &User::Node(id));
-        }
-        for hop in survey.hops {
-            self.kernel.release(hop.watch, &User::Hop(id));
-        }
+        self.release(id, survey.watch, survey.hops);
     }
 }
 

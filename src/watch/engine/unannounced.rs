@@ -4,7 +4,8 @@
 use std::fs;
 use std::path::PathBuf;
 
-use super::{Engine, User};
+use super::{Engine, RAISE_BACKLOG, User};
+use crate::watch::backlog::Origin;
 use crate::watch::disk::{self, Moment};
 use crate::watch::tree::{Node, NodeId, Occupant, Role, Visit};
 
@@ -34,6 +35,11 @@ impl Engine {
     pub fn look_around(&mut self) {
         self.follow_mounts(self.is_in_state_run());
         self.patrol();
+        self.reporter.is_muted = self.is_in_state_run();
+        self.expire_detached();
+        if self.reporter.flush(Origin::Kernel) {
+            self.overflow(RAISE_BACKLOG);
+        }
     }
 
     pub(super) fn follow_mounts(&mut self, is_muted: bool) {
@@ -123,11 +129,12 @@ impl Engine {
 
     /// Whether the path of `id` leads elsewhere than its watch. Unlike its occupant, the watch also
     /// tells of a mount that came in the midst of a visit.
-    fn is_displaced(&mut self, id: NodeId) -> bool {
+    pub(super) fn is_displaced(&mut self, id: NodeId) -> bool {
         let node = &self.tree[id];
         if node.watch.is_none() && (node.visit.is_some() || node.role == Role::Inner) {
             return false;
         }
+        self.note_access(&node.path);
         let found = self.place_watch(id);
         let node = &self.tree[id];
         match found {
@@ -145,13 +152,16 @@ impl Engine {
         let node = &self.tree[id];
         match node.watch {
             _ if node.visit.is_some() => false,
-            Some(_) => node.role == Role::Step && has_missed_its_name(node),
+            Some(_) => node.role == Role::Step && self.has_missed_its_name(node),
             None => !node.hops.is_empty() && self.is_displaced(id),
         }
     }
-}
 
-fn has_missed_its_name(step: &Node) -> bool {
-    step.children().next().is_none()
-        && fs::symlink_metadata(step.path.join(&step.segment().name)).is_ok()
+    fn has_missed_its_name(&self, step: &Node) -> bool {
+        if step.children().next().is_some() {
+            return false;
+        }
+        self.note_access(&step.path);
+        fs::symlink_metadata(step.path.join(&step.segment().name)).is_ok()
+    }
 }

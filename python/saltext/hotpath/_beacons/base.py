@@ -20,11 +20,13 @@ class InvalidConfigError(ValueError):
 class Budget:
     """How much a beacon may hand over, in serialized bytes."""
 
-    def __init__(self, share: int, limit: int, overhead: int) -> None:
+    def __init__(self, share: int, limit: int, max_event: int, overhead: int) -> None:
         #: Stop once this much is taken.
         self.share = share
         #: Never take more than this.
         self.limit = limit
+        #: The highest that `limit` ever is. A larger event would wait for ever.
+        self.max_event = max_event
         #: What Salt's wrapping adds to each event.
         self.overhead = overhead
 

@@ -14,6 +14,9 @@ from saltext.hotpath._beacons.base import Beacon, Budget, Event, Settings
 
 log = logging.getLogger(__name__)
 
+#: Counts in the status, each with the key for the time when it last rose.
+_TIMES = {"overflows": "last_overflow", "limit_hits": "last_limit_hit", "restarts": "last_restart"}
+
 
 class InotifyBeacon(Beacon):
     kind = "inotify"
@@ -28,7 +31,7 @@ class InotifyBeacon(Beacon):
         self._turn: Literal["waiting", "due", "state_run"] = "waiting"
         self._backlog_limit = 0
         self._figures = self._watcher.figures()
-        self._times: dict[str, float | None] = {"last_overflow": None, "last_limit_hit": None}
+        self._times: dict[str, float | None] = dict.fromkeys(_TIMES.values())
 
     @staticmethod
     def parse(settings: Settings) -> inotify_config.Files:
@@ -62,17 +65,18 @@ class InotifyBeacon(Beacon):
             log.warning("The beacon %r %s", self.name, warning)
 
     def take(self, budget: Budget) -> tuple[list[Event], int]:
-        return self._watcher.take(budget.share, budget.limit, budget.overhead)
+        return self._watcher.take(budget.share, budget.limit, budget.max_event, budget.overhead)
 
     def describe(self) -> dict[str, Any]:
         before, self._figures = self._figures, self._watcher.figures()
-        for count, last in (("overflows", "last_overflow"), ("limit_hits", "last_limit_hit")):
+        for count, last in _TIMES.items():
             if self._figures[count] > before[count]:
                 self._times[last] = time.time()
         return {
             "paths": list(self._files.rules),
             "backlog_limit": self._backlog_limit,
             **self._figures,
+            "stalled": bool(self._figures["stalled"]),
             **self._times,
         }
 

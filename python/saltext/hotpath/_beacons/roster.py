@@ -59,6 +59,7 @@ class Roster:
         self.uplink = Uplink()
         self.ticks = 0
         self.is_refreshing = False
+        self._batches = 0
         self._is_in_tick = False
         self._retired: dict[tuple[type[Beacon], str], Beacon] = {}
         self._published: dict[str, Any] = {}
@@ -114,14 +115,17 @@ class Roster:
     def _share_out(self, allowance: int) -> Batch:
         """Give each beacon an equal share, and what is left over to those that want more."""
         members = [member for member in self.members.values() if member.is_enabled]
-        first = self.ticks % max(len(members), 1)
+        # Each is first in its turn, and then has room for the largest event.
+        self._batches += 1
+        first = self._batches % max(len(members), 1)
         members = members[first:] + members[:first]
         batch, size = [], 0
         while members and size < allowance:
             share, hungry = max((allowance - size) // len(members), 1), []
             for member in members:
                 name, module = member.beacon.name, member.module
-                budget = Budget(share, MOST_BYTES - size, _overhead(self.minion_id, name, module))
+                overhead = _overhead(self.minion_id, name, module)
+                budget = Budget(share, MOST_BYTES - size, MOST_BYTES, overhead)
                 with _contained(name):
                     events, cost = member.beacon.take(budget)
                     batch += _wrapped(events, self.minion_id, name, module)
@@ -149,7 +153,7 @@ class Roster:
         beacon.fall_due(functions)
         beacon.catch_up()
         share = MOST_BYTES // len(self.members)
-        return beacon.take(Budget(share, share, _overhead(self.minion_id, name, module)))[0]
+        return beacon.take(Budget(share, share, share, _overhead(self.minion_id, name, module)))[0]
 
     def close(self, kind: type[Beacon], config: list[Any]) -> None:
         """Serve a module's ``close()``, which Salt calls for three different reasons."""

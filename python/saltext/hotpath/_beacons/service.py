@@ -46,6 +46,8 @@ class ServiceBeacon(Beacon):
         self._waiting: deque[Event] = deque()
         #: The last of each service's waiting events.
         self._latest: dict[str, Event] = {}
+        #: What is left of an event that was too large for a tick.
+        self._parts: deque[Event] = deque()
         self._overflows = 0
         self._last_overflow: float | None = None
 
@@ -94,12 +96,15 @@ class ServiceBeacon(Beacon):
 
     def _push(self, event: Event) -> None:
         if len(self._waiting) >= BACKLOG + len(self._services):
-            _log.warning_once(f"The beacon {self.name!r} drops its oldest events: too many wait")
-            self._overflows += 1
-            self._last_overflow = time.time()
+            self._count_loss("drops its oldest events: too many wait")
             self._pop()
         self._waiting.append(event)
         self._latest[event["service_name"]] = event
+
+    def _count_loss(self, warning: str) -> None:
+        _log.warning_once(f"The beacon {self.name!r} {warning}")
+        self._overflows += 1
+        self._last_overflow = time.time()
 
     def _pop(self) -> Event:
         event = self._waiting.popleft()
@@ -109,18 +114,37 @@ class ServiceBeacon(Beacon):
 
     def take(self, budget: Budget) -> tuple[list[Event], int]:
         events, spent = [], 0
-        while self._waiting and spent < budget.share:
-            cost = budget.overhead + len(salt.payload.dumps(self._waiting[0]))
-            if spent + cost > budget.limit:
+        while (self._parts or self._waiting) and spent < budget.share:
+            event = self._parts[0] if self._parts else self._waiting[0]
+            cost = budget.overhead + len(salt.payload.dumps(event))
+            if cost <= budget.max_event and spent + cost > budget.limit:
                 break
-            spent += cost
-            events.append(self._pop())
+            if self._parts:
+                self._parts.popleft()
+            else:
+                self._pop()
+            if cost > budget.max_event:
+                self._split(event)
+            else:
+                spent += cost
+                events.append(event)
         return events, spent
+
+    def _split(self, event: Event) -> None:
+        """Send the services that a wildcard matched in two events."""
+        name = event["service_name"]
+        running = event[name]["running"]
+        if not isinstance(running, dict) or len(running) < 2:
+            self._count_loss(f"drops the events of {name!r:.200}: they are too large to send")
+            return
+        items, middle = list(running.items()), len(running) // 2
+        for half in (items[middle:], items[:middle]):
+            self._parts.appendleft({**event, name: {**event[name], "running": dict(half)}})
 
     def describe(self) -> dict[str, Any]:
         return {
             "services": [service.name for service in self._services],
-            "backlog": len(self._waiting),
+            "backlog": len(self._waiting) + bool(self._parts),
             "backlog_limit": BACKLOG + len(self._services),
             "overflows": self._overflows,
             "last_overflow": self._last_overflow,

@@ -41,9 +41,12 @@ BEACON = (
     Metric("beacon_watch_limit", "watch_limit", "The kernel's limit on one user's watches."),
     Metric("beacon_backlog_events", "backlog", "Events that wait to be sent."),
     Metric("beacon_backlog_limit_events", "backlog_limit", "The most events that may wait."),
+    Metric("beacon_deferred_changes", "deferred", "Changes that found no room in the backlog."),
     Metric("beacon_events_sent_total", "events_sent", "Events handed to Salt."),
     Metric("beacon_overflows_total", "overflows", "Times that events were lost."),
     Metric("beacon_limit_hits_total", "limit_hits", "Watches or instances that were refused."),
+    Metric("beacon_stalled", "stalled", "Whether the beacon's thread makes no progress."),
+    Metric("beacon_restarts_total", "restarts", "Times that the beacon's thread was replaced."),
 )
 REMOTE = (
     Metric("git_remote_failing", "failing", "Whether the last update failed."),

@@ -20,6 +20,7 @@ _TIMES = {
     "started",
     "last_overflow",
     "last_limit_hit",
+    "last_restart",
     "last_success",
     "last_error_time",
     "failing_since",

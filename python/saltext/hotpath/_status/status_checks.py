@@ -14,7 +14,7 @@ from saltext.hotpath._status.report import Status, unix_time
 
 #: Seconds after which a lock has been forgotten, or its holder hangs.
 _OLD_LOCK = 3600
-#: For how many seconds an overflow is news.
+#: For how many seconds an overflow or a restart is news.
 _RECENT_OVERFLOW = 3600
 #: A beacon asks the kernel again in each tick.
 _RECENT_REFUSAL = 60
@@ -57,11 +57,28 @@ def daemon(opts: config.Opts, status: Status) -> Iterator[Finding]:
 
 def beacons(status: Status) -> Iterator[Finding]:
     for name, it in status.get("beacons", {}).items():
-        if severity := nearness(it["backlog"], it["backlog_limit"], warning=0.5, serious=0.9):
+        if it.get("stalled"):
+            yield Finding(
+                SERIOUS,
+                "beacon_stalled",
+                f"The beacon {name} is stalled: its thread makes no progress, and reports nothing.",
+                "Look for a mount that hangs: the log names the path. Mend the mount, "
+                "or take that path out of the beacon's config.",
+            )
+        if _is_within(_RECENT_OVERFLOW, it.get("last_restart")):
+            yield Finding(
+                WARNING,
+                "beacon_restarted",
+                f"The thread of the beacon {name} died or hung, and was replaced at "
+                f"{it['last_restart']}. Changes may have been missed.",
+                "The log has the cause. If that is a bug in saltext-hotpath, please report it.",
+            )
+        waiting = it["backlog"] + it.get("deferred", 0)
+        if severity := nearness(waiting, it["backlog_limit"], warning=0.5, serious=0.9):
             yield Finding(
                 severity,
                 "beacon_backlog",
-                f"The beacon {name} has {it['backlog']} events waiting, of {it['backlog_limit']}.",
+                f"The beacon {name} has {waiting} events waiting, of {it['backlog_limit']}.",
                 "Check that the master takes events. Shorten the beacon's interval, or watch less.",
             )
         if _is_within(_RECENT_OVERFLOW, it["last_overflow"]):
@@ -69,7 +86,8 @@ def beacons(status: Status) -> Iterator[Finding]:
                 WARNING,
                 "beacon_overflow",
                 f"The beacon {name} lost events in an overflow at {it['last_overflow']}.",
-                "Raise hotpath_inotify_backlog or fs.inotify.max_queued_events: the log says which."
+                "The log has the cause. For a full queue, it says whether to raise "
+                "hotpath_inotify_backlog or fs.inotify.max_queued_events."
                 if "paths" in it
                 else "Check that the master takes events.",
             )

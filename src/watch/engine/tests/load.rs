@@ -5,6 +5,7 @@ use std::fs;
 
 use super::{NOTHING, Rig};
 use crate::fork::lock;
+use crate::watch::Budget;
 
 const RULE: &str = "w recurse auto_add";
 const TREE: &str = "w/quiet w/written w/deleted w/gone/f w/renamed/f w/flood/";
@@ -84,6 +85,58 @@ fn a_repair_finds_more_than_the_backlog_holds() {
     events.sort();
     expected.sort();
     assert_eq!(events, expected);
+}
+
+#[test]
+fn the_bound_holds_while_a_flat_directory_is_reported_from_one_listing() {
+    for (dir, overflows) in [("w", 1), ("w/new", 0)] {
+        let mut rig = Rig::with("w/").watching(&["w create auto_add"]);
+        lock(&rig.outbox).backlog.set_bound(20);
+        rig.mkdir(dir);
+        for number in 0..2000 {
+            rig.write(&format!("{dir}/{number}"));
+        }
+        let (mut paths, mut batches) = (Vec::new(), 0);
+        rig.engine.advance(0);
+        for _ in 0..1000 {
+            while rig.engine.has_visits_to_make() {
+                rig.engine.advance(1);
+                batches += 1;
+            }
+            let mut outbox = lock(&rig.outbox);
+            assert!(outbox.backlog.waiting() <= 20);
+            outbox.backlog.fall_due();
+            let few = Budget {
+                share: 500,
+                ..Budget::ALL
+            };
+            paths.extend(outbox.take(few).0.into_iter().map(|it| it.path));
+        }
+        // The one more is that of the overflow, or of the new directory.
+        assert_eq!(paths.iter().collect::<BTreeSet<_>>().len(), 2001);
+        assert_eq!(
+            (paths.len(), lock(&rig.outbox).overflows),
+            (2001, overflows)
+        );
+        assert!(batches < 10, "{batches}");
+    }
+}
+
+#[test]
+fn the_results_of_scans_do_not_pile_up_while_nothing_is_taken() {
+    let mut rig = Rig::with("w/").watching(&["w modify auto_add"]);
+    lock(&rig.outbox).backlog.set_bound(10);
+    for dir in 0..10 {
+        rig.mkdir(&format!("w/{dir}"));
+        for number in 0..50 {
+            rig.write(&format!("w/{dir}/{number}"));
+        }
+        rig.engine.advance(usize::MAX);
+    }
+    assert!(lock(&rig.outbox).backlog.deferred() <= 100);
+    let events: BTreeSet<_> = rig.events().into_iter().collect();
+    assert!(events.contains("q_overflow w"));
+    assert_eq!(events.len(), 501);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod load;
 mod model;
 mod paths;
+mod renames;
 mod trees;
 
 use std::fs::{self, OpenOptions};
@@ -45,7 +46,8 @@ impl Rig {
     }
 
     fn in_folder(folder: Arc<TempDir>) -> Self {
-        let outbox = Arc::new(Mutex::new(Outbox::new(1_000_000)));
+        let outbox = Arc::<Mutex<Outbox>>::default();
+        lock(&outbox).backlog.set_bound(1_000_000);
         Self {
             folder,
             engine: Engine::new(Arc::clone(&outbox)).unwrap(),
@@ -85,21 +87,22 @@ impl Rig {
     }
 
     fn reports(&mut self) -> Vec<Report> {
-        let all = Budget {
-            share: usize::MAX,
-            limit: usize::MAX,
-            overhead: 0,
-        };
         let mut reports = Vec::new();
         loop {
             self.engine.advance(usize::MAX);
             let mut outbox = lock(&self.outbox);
             outbox.backlog.fall_due();
-            match outbox.backlog.take(all).0 {
+            match outbox.take(Budget::ALL).0 {
                 more if more.is_empty() => return reports,
                 more => reports.extend(more),
             }
         }
+    }
+
+    /// Lets as many ticks pass as a node can wait for an event that does not come.
+    fn let_detached_nodes_expire(&mut self) {
+        self.engine.look_around();
+        self.engine.look_around();
     }
 
     /// Such as `create w/a`, or `create w/a/` for a directory.

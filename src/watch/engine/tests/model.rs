@@ -3,11 +3,16 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 
+use inotify::EventMask;
 use proptest::prelude::*;
-use proptest::sample::{select, subsequence};
+use proptest::sample::{Index, select, subsequence};
 
 use super::Rig;
+use crate::fork::lock;
+use crate::watch::kernel::KernelEvent;
+use crate::watch::tree::Role;
 
 const CHANGES: [&str; 4] = ["create", "delete", "modify", "close_write"];
 
@@ -39,6 +44,56 @@ enum Operation {
     Remove(String),
     Rename(String, String),
     Exchange(String, String),
+    /// Exchanges or renames two of the paths that exist, picked by these indexes.
+    Shuffle(Index, Index, Shuffle),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Shuffle {
+    Exchange,
+    RenameOver,
+    MoveInto,
+}
+
+/// What the engine gets to do in the midst of a burst.
+#[derive(Clone, Debug)]
+enum Interruption {
+    /// It handles the events so far in two reads, which may part the halves of a rename.
+    Read(Index),
+    /// It handles the events so far, and makes one batch of scans.
+    Scan,
+    /// The kernel drops the events from this one on.
+    KernelOverflow(Index),
+    /// The backlog gets this bound.
+    Bound(usize),
+}
+
+impl Interruption {
+    fn apply(&self, rig: &mut Rig) {
+        let engine = &mut rig.engine;
+        engine.read();
+        let events = &mut engine.unhandled.events;
+        match self {
+            Self::Read(index) => {
+                let rest = events.split_off(index.index(events.len() + 1));
+                let emptied_at = engine.unhandled.emptied_at.take();
+                engine.handle_events();
+                (engine.unhandled.events, engine.unhandled.emptied_at) = (rest, emptied_at);
+                engine.handle_events();
+            }
+            Self::Scan => engine.advance(1),
+            Self::KernelOverflow(index) => {
+                events.truncate(index.index(events.len() + 1));
+                events.push(KernelEvent {
+                    watch: -1,
+                    change: EventMask::Q_OVERFLOW,
+                    cookie: 0,
+                    name: Box::default(),
+                });
+            }
+            Self::Bound(bound) => lock(&rig.outbox).backlog.set_bound(*bound),
+        }
+    }
 }
 
 /// Operations that the engine hears of all at once, under these rules if there are new ones.
@@ -55,18 +110,37 @@ fn rules() -> impl Strategy<Value = Vec<ModelRule>> {
     prop::collection::vec(rule, 1..4)
 }
 
-fn bursts() -> impl Strategy<Value = Vec<Burst>> {
+fn operation() -> impl Strategy<Value = Operation> {
     let path = || "(w|w|w|out)(/[ab]){1,3}";
-    let operation = prop_oneof![
-        3 => path().prop_map(Operation::Mkdir),
+    let shuffle = prop_oneof![
+        3 => Just(Shuffle::Exchange),
+        1 => Just(Shuffle::RenameOver),
+        2 => Just(Shuffle::MoveInto),
+    ];
+    prop_oneof![
+        5 => path().prop_map(Operation::Mkdir),
         5 => path().prop_map(Operation::Write),
         1 => path().prop_map(Operation::Remove),
-        5 => (path(), path()).prop_map(|(from, to)| Operation::Rename(from, to)),
-        2 => (path(), path()).prop_map(|(one, other)| Operation::Exchange(one, other)),
-    ];
+        4 => (path(), path()).prop_map(|(from, to)| Operation::Rename(from, to)),
+        1 => (path(), path()).prop_map(|(one, other)| Operation::Exchange(one, other)),
+        6 => (any::<[Index; 2]>(), shuffle)
+            .prop_map(|([one, other], how)| Operation::Shuffle(one, other, how)),
+    ]
+}
+
+fn interruption() -> impl Strategy<Value = Interruption> {
+    prop_oneof![
+        3 => any::<Index>().prop_map(Interruption::Read),
+        6 => Just(Interruption::Scan),
+        2 => any::<Index>().prop_map(Interruption::KernelOverflow),
+        1 => (1..8_usize).prop_map(Interruption::Bound),
+    ]
+}
+
+fn bursts() -> impl Strategy<Value = Vec<Burst>> {
     let burst = (
         prop::option::weighted(0.15, rules()),
-        prop::collection::vec(operation, 1..8),
+        prop::collection::vec(operation(), 1..8),
     );
     prop::collection::vec(burst, 1..16)
 }
@@ -128,6 +202,18 @@ impl Model {
             {
                 rig.exchange(one, other);
                 self.upset([one, other]);
+            }
+            Operation::Shuffle(one, other, how) => {
+                let all = everything(rig);
+                let (one, other) = (one.get(&all).clone(), other.get(&all).clone());
+                let operation = match how {
+                    Shuffle::Exchange => Operation::Exchange(one, other),
+                    // Without `w` and `out`, most later operations would have nowhere to go.
+                    _ if !one.contains('/') => return,
+                    Shuffle::RenameOver => Operation::Rename(one, other),
+                    Shuffle::MoveInto => Operation::Rename(one, format!("{other}/a")),
+                };
+                self.apply(rig, &operation);
             }
             _ => {}
         }
@@ -196,6 +282,12 @@ fn walk(rig: &Rig, path: &str) -> Vec<String> {
     std::iter::once(path.to_owned()).chain(below).collect()
 }
 
+fn everything(rig: &Rig) -> Vec<String> {
+    let mut paths = [walk(rig, "w"), walk(rig, "out")].concat();
+    paths.sort();
+    paths
+}
+
 fn play(rig: &mut Rig, rules: &[ModelRule], burst: &[Operation]) -> Result<(), TestCaseError> {
     let mut model = Model::default();
     for operation in burst {
@@ -204,13 +296,49 @@ fn play(rig: &mut Rig, rules: &[ModelRule], burst: &[Operation]) -> Result<(), T
     model.check(rules, &rig.events())
 }
 
+fn texts(rules: &[ModelRule]) -> Vec<String> {
+    rules.iter().map(ModelRule::text).collect()
+}
+
+/// Whatever came before, a new file in each directory is reported, and no watch is left over.
+fn check_all_is_watched(rig: &mut Rig, rules: &[ModelRule]) -> Result<(), TestCaseError> {
+    let probes = (everything(rig).into_iter()).flat_map(|path| [format!("{path}/probe"), path]);
+    play(
+        rig,
+        rules,
+        &probes.map(Operation::Write).collect::<Vec<_>>(),
+    )?;
+    rig.let_detached_nodes_expire();
+    let mut fresh = Rig::in_folder(rig.folder.clone());
+    fresh.configure(&texts(rules));
+    prop_assert_eq!(rig.watches(), fresh.watches());
+    prop_assert_eq!(remembered(rig), remembered(&fresh));
+    Ok(())
+}
+
+/// Each name that the engine knows below a configured path, and whether it is a directory.
+fn remembered(rig: &Rig) -> BTreeSet<(PathBuf, bool)> {
+    let tree = &rig.engine.tree;
+    let nodes = (rig.engine.tops.iter()).flat_map(|&top| tree.subtree(top));
+    (nodes
+        .map(|id| &tree[id])
+        .filter(|node| node.role != Role::Step))
+    .flat_map(|node| {
+        let entries = node.entries().into_iter().flatten();
+        entries.map(|(name, entry)| (node.path.join(&**name), entry.is_dir))
+    })
+    .collect()
+}
+
+const START: &str = "w/a/a/ w/a/b/a/ w/b out/a/b out/b/a/";
+
 proptest! {
     #![proptest_config(crate::seeded(400))]
 
+    /// Each burst is over before the engine reads its first event.
     #[test]
     fn the_events_are_those_of_the_model(mut rules in rules(), bursts in bursts()) {
-        let texts = |rules: &[ModelRule]| rules.iter().map(ModelRule::text).collect::<Vec<_>>();
-        let mut rig = Rig::with("w/a/a/ w/b out/a/b");
+        let mut rig = Rig::with(START);
         rig.configure(&texts(&rules));
         for (new_rules, burst) in bursts {
             if let Some(new_rules) = new_rules {
@@ -219,13 +347,57 @@ proptest! {
             }
             play(&mut rig, &rules, &burst)?;
         }
+        check_all_is_watched(&mut rig, &rules)?;
+    }
 
-        // Whatever came before, the watches are now those of a new start.
-        let everything = walk(&rig, "w").into_iter().chain(walk(&rig, "out"));
-        let probes = everything.flat_map(|path| [format!("{path}/probe"), path]);
-        play(&mut rig, &rules, &probes.map(Operation::Write).collect::<Vec<_>>())?;
-        let mut fresh = Rig::in_folder(rig.folder.clone());
-        fresh.configure(&texts(&rules));
-        prop_assert_eq!(rig.watches(), fresh.watches());
+    #[test]
+    fn all_is_watched_after_a_burst_with_half_done_scans_and_overflows(
+        rules in rules(),
+        steps in prop::collection::vec(
+            (operation(), prop::option::weighted(0.3, interruption())),
+            1..40,
+        ),
+    ) {
+        let mut rig = Rig::with(START);
+        rig.configure(&texts(&rules));
+        for (operation, interruption) in steps {
+            Model::default().apply(&rig, &operation);
+            if let Some(interruption) = interruption {
+                interruption.apply(&mut rig);
+            }
+        }
+        rig.events();
+        Interruption::Bound(1_000_000).apply(&mut rig);
+        rig.let_detached_nodes_expire();
+        rig.events();
+        check_all_is_watched(&mut rig, &rules)?;
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(20))]
+
+    /// Only here can the engine look at the disk between a change and its event.
+    #[test]
+    fn all_is_watched_after_a_race_with_another_thread(
+        rules in rules(),
+        operations in prop::collection::vec(operation(), 200),
+    ) {
+        let mut rig = Rig::with(START);
+        rig.configure(&texts(&rules));
+        let other = Rig::in_folder(rig.folder.clone());
+        let changer = std::thread::spawn(move || {
+            for operation in &operations {
+                Model::default().apply(&other, operation);
+            }
+        });
+        while !changer.is_finished() {
+            rig.events();
+        }
+        changer.join().unwrap();
+        rig.events();
+        rig.let_detached_nodes_expire();
+        rig.events();
+        check_all_is_watched(&mut rig, &rules)?;
     }
 }

@@ -16,7 +16,7 @@ pub fn named(name: &str, data: &[u8]) -> Option<String> {
 }
 
 /// A short name for a value, safe to use in a path.
-pub fn key(value: &str) -> String {
+pub fn key(value: impl AsRef<[u8]>) -> String {
     hex(&sha2::Sha256::digest(value)[..12])
 }
 
@@ -34,7 +34,7 @@ pub fn unseal(sealed: &str) -> Option<&str> {
 pub fn unique() -> String {
     let now = std::time::SystemTime::now();
     let pid = std::process::id();
-    key(&format!("{now:?} {pid} {}", fastrand::u64(..)))
+    key(format!("{now:?} {pid} {}", fastrand::u64(..)))
 }
 
 fn hex(bytes: &[u8]) -> String {

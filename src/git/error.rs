@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -27,6 +28,11 @@ impl Error {
     pub(super) fn refused(reason: impl Into<String>) -> Self {
         Self::Refused(reason.into())
     }
+}
+
+/// Adds the path to an error from a call that `fs_err` does not wrap.
+pub(super) fn at(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("`{}`: {error}", path.display()))
 }
 
 impl From<rustix::io::Errno> for Error {

@@ -10,11 +10,17 @@
 
 mod address;
 mod batch;
+mod blobs;
+mod checkout;
 mod digest;
 mod download;
 mod error;
+mod export;
+mod filters;
 mod health;
+mod inventory;
 mod known_hosts;
+mod legacy;
 mod link;
 mod local;
 mod manifest;
@@ -22,6 +28,7 @@ mod network;
 mod objects;
 mod occasion;
 mod pace;
+mod pins;
 mod redact;
 mod refspec;
 mod remote;

@@ -120,6 +120,16 @@ impl Remote {
         lock(&self.view)
     }
 
+    /// Lends the view to `work` without holding its mutex, which a child forked meanwhile would
+    /// inherit locked. Other threads read through a new view until `work` ends.
+    pub fn lend_view<T>(&self, work: impl FnOnce(&mut View) -> T) -> T {
+        let spare = View::new(Store::new(self.folder().into()), self.settings.submodules);
+        let mut view = std::mem::replace(&mut *self.view(), spare);
+        let result = work(&mut view);
+        *self.view() = view;
+        result
+    }
+
     /// Makes a message, which may quote the server or the config, fit for one line of a log.
     pub(super) fn scrub(&self, message: &str) -> String {
         let Settings { url, access, .. } = &self.settings;

@@ -9,7 +9,7 @@ use git2::Oid;
 use super::manifest::RefKinds;
 use super::refspec::HEAD;
 use super::store::Epoch;
-use super::tree::{Node, may_be_commit_id};
+use super::tree::{Node, Target, Trees, is_within, may_be_commit_id};
 use super::view::Edition;
 use super::{Error, Remote, Result, redact};
 
@@ -35,6 +35,8 @@ pub struct Layer {
     pub fallback: Option<String>,
     pub root: String,
     pub mountpoint: String,
+    /// Whether the running Salt serves a link to a file outside `root`.
+    pub links_may_leave_root: bool,
 }
 
 pub struct Saltenv {
@@ -63,15 +65,15 @@ impl Saltenv {
             return Ok(None);
         };
         for layer in &self.layers {
-            let Some(inner) = layer.inner_path(path) else {
+            let Some(below) = layer.below_mountpoint(path) else {
                 continue;
             };
             if !self.is_served_by(layer, epoch, &mut exists)? {
                 continue;
             }
             let found = self.read(layer, epoch, |edition, commit| {
-                Ok(match edition.trees.resolve(commit, inner.as_bytes())? {
-                    Some((Node::File { blob, mode }, _)) => {
+                Ok(match layer.find(&edition.trees, commit, below)? {
+                    Some(Node::File { blob, mode }) => {
                         let path = edition.unpack(blob, path)?;
                         Some(Found { path, mode })
                     }
@@ -212,20 +214,68 @@ impl Layer {
         Ok(found.is_some())
     }
 
-    /// The path in the repository of a path in the saltenv, if it is under the mountpoint.
-    fn inner_path(&self, path: &str) -> Option<String> {
-        let below = match self.mountpoint.as_str() {
-            "" => path,
-            mountpoint => path.strip_prefix(mountpoint)?.strip_prefix('/')?,
+    fn below_mountpoint<'a>(&self, path: &'a str) -> Option<&'a str> {
+        match self.mountpoint.as_str() {
+            "" => Some(path),
+            mountpoint => path.strip_prefix(mountpoint)?.strip_prefix('/'),
+        }
+    }
+
+    /// The tree and the plain path of the root. As in stock, a link does not count as one:
+    /// whoever can push could point it at any folder of the repository.
+    fn root(&self, trees: &Trees, commit: Oid) -> Result<Option<(Oid, Vec<u8>)>> {
+        Ok(match trees.resolve(commit, self.root.as_bytes())?.found() {
+            Some(Target {
+                node: Node::Folder(tree),
+                path,
+                followed_link: false,
+            }) => Some((tree, path)),
+            _ => None,
+        })
+    }
+
+    /// What `path` under the root stands for. It leaves the root only where stock's would.
+    fn find(&self, trees: &Trees, commit: Oid, path: &str) -> Result<Option<Node>> {
+        let full_path = [&self.root, "/", path].concat();
+        let Some(target) = trees.resolve(commit, full_path.as_bytes())?.found() else {
+            return Ok(None);
         };
-        Some([&self.root, "/", below].concat())
+        if !target.followed_link || self.stays_in_root(trees, commit, path)? {
+            Ok(Some(target.node))
+        } else if self.links_may_leave_root {
+            trees.resolve_by_text(commit, full_path.as_bytes())
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Whether `path` ends in the root after each of its names.
+    fn stays_in_root(&self, trees: &Trees, commit: Oid, path: &str) -> Result<bool> {
+        let Some((_, root)) = self.root(trees, commit)? else {
+            return Ok(false);
+        };
+        let mut so_far = self.root.clone();
+        for name in path.split('/').filter(|it| !matches!(*it, "" | ".")) {
+            so_far.extend(["/", name]);
+            let target = trees.resolve(commit, so_far.as_bytes())?.found();
+            if !target.is_some_and(|it| is_within(&it.path, &root)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn list(&self, edition: &mut Edition, commit: Oid) -> Result<Option<Listing>> {
         let Edition {
             trees, warnings, ..
         } = edition;
-        let Some((Node::Folder(root), _)) = trees.resolve(commit, self.root.as_bytes())? else {
+        let Some((root, _)) = self.root(trees, commit)? else {
+            if trees.resolve(commit, self.root.as_bytes())?.is_folder() {
+                let root = &self.root;
+                warnings.push(format!(
+                    "nothing is served from the root {root:?}, since it is a link or a submodule"
+                ));
+            }
             return Ok(None);
         };
         let mut listing = Listing::default();
@@ -241,6 +291,7 @@ impl Layer {
             match node {
                 Node::Folder(_) => listing.folders.push(path.to_owned()),
                 Node::File { .. } => listing.files.push(path.to_owned()),
+                Node::Submodule => {}
                 Node::Link(id) => {
                     let target = String::from_utf8_lossy(trees.blob(id)?.content()).into_owned();
                     listing.links.insert(path.to_owned(), target);

@@ -1,29 +1,45 @@
-//! Commits as folders of real files, for pillar and winrepo.
+//! Commits as folders of real files, for pillar.
 //!
-//! A reader builds the snapshot that it needs, and pins it with a shared kernel lock on its folder.
-//! An update removes those of earlier editions that nobody has pinned.
+//! ```text
+//! pins                     the locks of readers, writers and sweeps
+//! <key>-<id>/files/        a sparse checkout; the key is a hash of all that decides its content
+//! <key>-<id>/mount/        a link to the root at the mountpoint, if there is one
+//! <key>-<id>/inventory     written last
+//! served-<hash>            which snapshot was last served for one ref and layout
+//! ```
+//!
+//! The first reader that needs a snapshot writes it, while the others wait. Unchanged files are hard
+//! links into the one before. A snapshot is never changed: a damaged one gets a successor with the
+//! same key. It is removed once no reader has it pinned and no `served-` file names it.
 
-use std::ffi::OsStr;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
+use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
-use git2::{IndexAddOption, Oid, Repository, RepositoryInitOptions};
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use fs_err as fs;
+use git2::Oid;
 
-use super::store::Store;
-use super::tree::{self, Node, Trees};
+use super::checkout::{self, Checkout};
+use super::inventory::{self, Inventory};
+use super::manifest::{Manifest, RefKind};
+use super::pins::{Pin, Pins};
+use super::tree::{self, Node};
 use super::view::Edition;
-use super::{Error, Result, digest};
-use crate::fork::PrivateFd;
+use super::{Error, Result, digest, legacy, store};
 
 const FILES: &str = "files";
-/// Lists each file and its size, since a power cut may leave one empty.
-const SEAL: &str = "seal";
-const SEAL_MARK: &[u8] = b"hotpath-git-seal 1\0";
-const MOST_COPIED_FOLDERS: usize = 1000;
+const MOUNT: &str = "mount";
+const PINS: &str = "pins";
+const SERVED: &str = "served-";
+const SERVED_MARK: &str = "hotpath-git-served 1\n";
+
+/// How long a reader waits for another to write a snapshot, before it writes one of its own.
+const WRITER_TIMEOUT: Duration = Duration::from_secs(20);
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// How long the snapshot of a ref that still exists is kept unused. The config may have changed.
+const MAX_IDLE: Duration = DAY.saturating_mul(30);
 
 /// Which part of a commit goes where.
 #[derive(Debug, Default)]
@@ -34,258 +50,339 @@ pub struct Layout {
     pub label: String,
 }
 
-/// A folder that stays as it is for as long as this lives.
+impl Layout {
+    fn key(&self, subject: &str) -> String {
+        digest::key([subject, &self.root, &self.mountpoint, &self.label].join("\0"))
+    }
+}
+
+/// A folder that no update changes or removes for as long as this lives.
 #[derive(Debug)]
 pub struct Snapshot {
+    name: String,
     folder: PathBuf,
-    _pin: PrivateFd<File>,
+    path: PathBuf,
+    /// `None` if the lock failed. Then [`Snapshot::damage`] is all that guards a reader.
+    _pin: Option<Pin>,
 }
 
 impl Snapshot {
-    pub fn path(&self) -> PathBuf {
-        self.folder.join(FILES)
+    /// The snapshot of release 0.1 in `folder`, if it is intact.
+    pub(super) fn of_old_release(folder: PathBuf) -> Option<Self> {
+        let snapshot = Self {
+            name: legacy::PREFIX.into(),
+            _pin: Some(legacy::pin(&folder)?.into()),
+            path: folder.join(FILES),
+            folder,
+        };
+        snapshot.damage().is_none().then_some(snapshot)
     }
 
-    pub(super) fn obtain(
+    /// The folder to use as a pillar root.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The first path that is not as it was written, if there is one.
+    pub fn damage(&self) -> Option<PathBuf> {
+        if self.name == legacy::PREFIX {
+            return legacy::damage(&self.folder);
+        }
+        let Some(inventory) = Inventory::read(&self.folder) else {
+            return Some(self.folder.join(inventory::FILE));
+        };
+        let damaged = inventory.records().find(|it| !it.is_intact(&self.folder))?;
+        Some(self.folder.join(damaged.path))
+    }
+}
+
+/// The snapshots of one remote.
+pub struct Snapshots {
+    folder: PathBuf,
+    pins: Pins,
+}
+
+/// The content of a `served-` file. Its time says when it was last used.
+struct Served {
+    snapshot: String,
+    reference: String,
+}
+
+impl Served {
+    fn read(path: &Path) -> io::Result<Option<Self>> {
+        let bytes = fs::read(path)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let fields = (text.strip_prefix(SERVED_MARK)).and_then(|it| it.split_once('\n'));
+        Ok(fields.map(|(snapshot, reference)| Self {
+            snapshot: snapshot.into(),
+            reference: reference.into(),
+        }))
+    }
+}
+
+impl Snapshots {
+    pub fn new(folder: PathBuf) -> Self {
+        let pins = Pins::new(folder.join(PINS));
+        Self { folder, pins }
+    }
+
+    /// The snapshot of `commit`, for which `reference` stands. `None` if the commit lacks the root.
+    pub fn obtain(
+        &self,
         edition: &mut Edition,
+        reference: &str,
         commit: Oid,
         layout: &Layout,
-        folder: &Path,
-        store: &Store,
-    ) -> Result<Option<Self>> {
-        if let Some(snapshot) = Self::pin(folder).filter(Self::is_whole) {
-            return Ok(Some(snapshot));
-        }
-        remove_unless_pinned(folder);
-        let mut draft = Self::draft(store)?;
-        let written = write(edition, commit, layout, &draft.path()).and_then(|seal| {
-            let seal = seal.map(|seal| fs::write(draft.folder.join(SEAL), seal));
-            Ok(seal.transpose()?.is_some())
-        });
-        if !matches!(written, Ok(true)) {
-            let _ = fs::remove_dir_all(&draft.folder);
-            return written.map(|_| None);
-        }
-        // If another reader was quicker, ours serves this once and is then swept.
-        if fs::rename(&draft.folder, folder).is_ok() {
-            folder.clone_into(&mut draft.folder);
-        }
-        Ok(Some(draft))
-    }
+    ) -> Result<Option<Snapshot>> {
+        let served = self.served_path(reference, layout);
+        // A compile that began before a push must not take the record back to its older commit.
+        let is_latest = {
+            let mut commits = commits_named(&edition.manifest, reference).peekable();
+            commits.peek().is_none() || commits.any(|it| it == commit)
+        };
+        let Some(mut checkout) = Checkout::plan(&edition.trees, commit, &layout.root)? else {
+            if is_latest {
+                let _ = fs::remove_file(served);
+            }
+            return Ok(None);
+        };
+        edition.warnings.append(&mut checkout.warnings);
+        let key = layout.key(&checkout.key());
+        let last = Served::read(&served).ok().flatten().map(|it| it.snapshot);
 
-    /// A sweep may take a new folder in the moment before it is pinned.
-    fn draft(store: &Store) -> Result<Self> {
-        for _ in 0..10 {
-            let folder = store.snapshot("draft", &digest::unique());
-            fs::create_dir(&folder)?;
-            if let Some(draft) = Self::pin(&folder) {
-                return Ok(draft);
+        let mut write = || {
+            match fs::create_dir(&self.folder) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                created => created?,
+            }
+            let _writing = self.wait_for_writer(&key);
+            match self.find(&key, layout) {
+                Some(found) => Ok(found),
+                None => self.write(edition, &checkout, &key, layout, last.as_deref()),
+            }
+        };
+        let snapshot = self.find(&key, layout).map_or_else(&mut write, Ok)?;
+        if last.as_ref() == Some(&snapshot.name) {
+            mark_used(&served);
+        } else if is_latest {
+            let record = format!("{SERVED_MARK}{}\n{reference}", snapshot.name);
+            // If this fails, the last snapshot stays, and the next reader tries again.
+            if store::replace(&served, record.as_bytes()).is_ok() {
+                self.remove_unused();
             }
         }
-        Err(Error::refused("folders in the cache cannot be locked"))
+        Ok(Some(snapshot))
     }
 
-    fn pin(folder: &Path) -> Option<Self> {
-        let pin = PrivateFd::open(|| File::open(folder)).ok()?;
-        pin.try_lock_shared().ok()?;
-        (pin.metadata().ok()?.ino() == fs::metadata(folder).ok()?.ino()).then(|| Self {
-            folder: folder.to_owned(),
+    /// The snapshot that was last served for `reference`, if it is intact. This needs no free space.
+    pub fn last_served(&self, reference: &str, layout: &Layout) -> Option<Snapshot> {
+        let served = self.served_path(reference, layout);
+        let snapshot = self.open(&Served::read(&served).ok()??.snapshot, layout)?;
+        mark_used(&served);
+        snapshot.damage().is_none().then_some(snapshot)
+    }
+
+    /// Removes the snapshots of refs that are gone, and all that nobody needs.
+    pub fn sweep(&self, manifest: &Manifest) {
+        for name in self.names().filter(|it| it.starts_with(SERVED)) {
+            let path = self.folder.join(name);
+            let Ok(served) = Served::read(&path) else {
+                continue;
+            };
+            let max_idle = match served.map(|it| it.reference) {
+                Some(it) if commits_named(manifest, &it).next().is_some() => MAX_IDLE,
+                Some(it) if tree::may_be_commit_id(&it) => DAY,
+                _ => Duration::ZERO,
+            };
+            if idle_time(&path) >= max_idle {
+                let _ = fs::remove_file(path);
+            }
+        }
+        self.remove_unused();
+    }
+
+    pub fn has_served_any(&self) -> bool {
+        self.names().any(|it| it.starts_with(SERVED))
+    }
+
+    fn served_path(&self, reference: &str, layout: &Layout) -> PathBuf {
+        (self.folder).join(format!("{SERVED}{}", layout.key(reference)))
+    }
+
+    fn names(&self) -> impl Iterator<Item = String> + use<> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter_map(|it| it.file_name().into_string().ok())
+    }
+
+    fn snapshot_names(&self) -> impl Iterator<Item = String> {
+        self.names()
+            .filter(|it| it != PINS && !it.starts_with(SERVED))
+    }
+
+    /// Pins a snapshot, unless a sweep is removing it. It need not exist.
+    fn open(&self, name: &str, layout: &Layout) -> Option<Snapshot> {
+        let pin = match self.pins.shared(name) {
+            Ok(None) => return None,
+            pin => pin.ok().flatten(),
+        };
+        let folder = self.folder.join(name);
+        let path = match (layout.mountpoint.as_str(), layout.root.as_str()) {
+            ("", "") => folder.join(FILES),
+            ("", root) => folder.join(FILES).join(root),
+            _ => folder.join(MOUNT),
+        };
+        Some(Snapshot {
+            name: name.to_owned(),
+            folder,
+            path,
             _pin: pin,
         })
     }
 
-    fn is_whole(&self) -> bool {
-        let files = self.path();
-        let is_there = |entry: &[u8]| {
-            let (size, path) = entry.split_at(entry.iter().position(|&byte| byte == b' ')?);
-            let found = fs::symlink_metadata(files.join(OsStr::from_bytes(&path[1..]))).ok()?;
-            (found.len().to_string().as_bytes() == size).then_some(())
+    fn find(&self, key: &str, layout: &Layout) -> Option<Snapshot> {
+        let names = self.names().filter(|it| it.starts_with(key));
+        (names.filter_map(|it| self.open(&it, layout))).find(|it| it.damage().is_none())
+    }
+
+    /// The lock only spares work, so a reader goes on without it if it cannot be had.
+    fn wait_for_writer(&self, key: &str) -> Option<Pin> {
+        let deadline = Instant::now() + WRITER_TIMEOUT;
+        loop {
+            match self.pins.exclusive(key).ok()? {
+                None if Instant::now() < deadline => thread::sleep(Duration::from_millis(10)),
+                pin => return pin,
+            }
+        }
+    }
+
+    fn write(
+        &self,
+        edition: &mut Edition,
+        checkout: &Checkout,
+        key: &str,
+        layout: &Layout,
+        last: Option<&str>,
+    ) -> Result<Snapshot> {
+        // A new branch has no snapshot before it, but most of its files are those of another.
+        let newest = || {
+            let time =
+                |name: &String| store::modified(&self.folder.join(name).join(inventory::FILE));
+            self.snapshot_names().max_by_key(time)
         };
-        let seal = fs::read(self.folder.join(SEAL)).unwrap_or_default();
-        let entries = seal
-            .strip_prefix(SEAL_MARK)
-            .and_then(|it| it.strip_suffix(b"end"));
-        entries.is_some_and(|entries| {
-            let mut entries = entries.split(|&byte| byte == 0).filter(|it| !it.is_empty());
-            entries.all(|entry| is_there(entry).is_some())
+        let base = last.map(str::to_owned).or_else(newest);
+        let base = base.and_then(|name| self.open(&name, layout));
+
+        let name = format!("{key}-{}", digest::unique());
+        let snapshot = (self.open(&name, layout))
+            .ok_or_else(|| Error::Refused(format!("the new snapshot {name} is locked")))?;
+        fs::create_dir(&snapshot.folder)?;
+        let write = |edition| {
+            let base = base.as_ref().map(|it| it.folder.as_path());
+            let mut inventory = write_files(edition, checkout, &snapshot.folder, base)?;
+            write_mount(layout, &snapshot.folder, &mut inventory)?;
+            Ok(inventory.write(&snapshot.folder)?)
+        };
+        write(edition).inspect_err(|_: &Error| drop(fs::remove_dir_all(&snapshot.folder)))?;
+        Ok(snapshot)
+    }
+
+    fn remove_unused(&self) {
+        let Ok(served) = self.served_names() else {
+            return;
+        };
+        for name in self.snapshot_names().filter(|it| !served.contains(it)) {
+            let path = self.folder.join(&name);
+            if name.starts_with(store::DRAFT) {
+                // It is a `served-` file in the making, or what a killed process left of one.
+                if idle_time(&path) > DAY {
+                    let _ = fs::remove_file(path);
+                }
+            } else if let Ok(Some(_removing)) = self.pins.exclusive(&name)
+                // Its writer may have recorded it, and let go of it, since the first look.
+                && self.served_names().is_ok_and(|it| !it.contains(&name))
+            {
+                let _ = fs::remove_file(path.join(inventory::FILE));
+                let _ = fs::remove_dir_all(path);
+            }
+        }
+    }
+
+    /// Fails if a record cannot be read, since its snapshot must not be taken for unused.
+    fn served_names(&self) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with(SERVED) {
+                names.extend(Served::read(&entry.path())?.map(|it| it.snapshot));
+            }
+        }
+        Ok(names)
+    }
+}
+
+/// Writes `checkout` into the snapshot `folder`, sharing the intact files of the snapshot `base`.
+fn write_files(
+    edition: &mut Edition,
+    checkout: &Checkout,
+    folder: &Path,
+    base: Option<&Path>,
+) -> Result<Inventory> {
+    let old = base.and_then(Inventory::read).unwrap_or_default();
+    let old: HashMap<_, _> = old.records().map(|it| (it.path, it)).collect();
+    let share = |path: &Path, source: &str| {
+        base.zip(old.get(path)).is_some_and(|(base, record)| {
+            record.source == source.as_bytes()
+                && record.is_intact(base)
+                && fs::hard_link(base.join(path), folder.join(path)).is_ok()
         })
+    };
+
+    let (mut inventory, top) = (Inventory::default(), folder.join(FILES));
+    checkout::create_folder(&top)?;
+    inventory.add(folder, Path::new(FILES), "folder")?;
+    let mut writer = checkout.writer(&edition.trees)?;
+    for (path, node) in checkout.entries() {
+        let (inner, source) = (Path::new(FILES).join(path), checkout.source(path, node));
+        if !(matches!(node, Node::File { .. }) && share(&inner, &source)) {
+            writer.write(&top, path, node)?;
+        }
+        inventory.add(folder, &inner, &source)?;
     }
+    edition.warnings.append(&mut writer.warnings);
+    Ok(inventory)
 }
 
-pub fn remove_unless_pinned(folder: &Path) {
-    let Ok(claim) = PrivateFd::open(|| File::open(folder)) else {
-        return;
-    };
-    // NFS refuses an exclusive lock on a folder. There, age has to stand in for a pin.
-    let is_old = || {
-        let age = super::store::modified(folder).and_then(|time| time.elapsed().ok());
-        age.is_some_and(|age| age.as_secs() > 3600)
-    };
-    match claim.try_lock() {
-        Err(TryLockError::WouldBlock) => {}
-        Err(TryLockError::Error(_)) if !is_old() => {}
-        _ => drop(fs::remove_dir_all(folder)),
-    }
-}
-
-/// Swaps a checkout of `commit` in for `target`, unless `target` bears `mark` already.
-///
-/// It has a `.git` with an index and no commits, so that stock Salt can carry on from it.
-pub fn export(edition: &mut Edition, commit: Oid, target: &Path, mark: &str) -> Result<()> {
-    const MARK_FILE: &str = ".git/hotpath-checkout";
-    let mark = format!("hotpath-git-checkout 1\n{mark}\n");
-    let parent = target.parent().unwrap_or(target);
-    fs::create_dir_all(parent)?;
-    let turn = PrivateFd::open(|| File::open(parent))?;
-    if matches!(turn.try_lock(), Err(TryLockError::WouldBlock)) {
-        return Err(Error::refused("another process is checking it out"));
-    }
-    let (draft, old) = (parent.join(".hotpath-new"), parent.join(".hotpath-old"));
-    let tidy = || [&draft, &old].map(|folder| drop(fs::remove_dir_all(folder)));
-    tidy();
-    let is_untouched = || {
-        let repository = Repository::open(target)?;
-        let changes = repository.diff_index_to_workdir(None, None)?.deltas().len();
-        Ok::<_, git2::Error>(changes == 0 && repository.head().is_err())
-    };
-    if fs::read_to_string(target.join(MARK_FILE)).is_ok_and(|found| found == mark)
-        && is_untouched() == Ok(true)
-    {
+fn write_mount(layout: &Layout, folder: &Path, inventory: &mut Inventory) -> Result<()> {
+    if layout.mountpoint.is_empty() {
         return Ok(());
     }
-
-    let mut build = || -> Result<()> {
-        write(edition, commit, &Layout::default(), &draft)?;
-        let index = || {
-            let mut options = RepositoryInitOptions::new();
-            let repository = Repository::init_opts(&draft, options.external_template(false))?;
-            let mut index = repository.index()?;
-            index.add_all(["*"], IndexAddOption::FORCE, None)?;
-            index.write()
-        };
-        // This is no damage to our cache, which is what an error of git's would be taken for.
-        index().map_err(|error| Error::refused(error.message()))?;
-        fs::write(draft.join(MARK_FILE), &mark)?;
-        if renameat_with(CWD, &draft, CWD, target, RenameFlags::EXCHANGE).is_err() {
-            let _ = fs::rename(target, &old);
-            fs::rename(&draft, target)?;
-        }
-        Ok(())
-    };
-    let result = build();
-    tidy();
-    result
-}
-
-/// Writes the files and returns their seal, or nothing if the commit lacks the root.
-fn write(
-    edition: &mut Edition,
-    commit: Oid,
-    layout: &Layout,
-    top: &Path,
-) -> Result<Option<Vec<u8>>> {
-    let Edition {
-        trees, warnings, ..
-    } = edition;
-    let Some((Node::Folder(tree), root)) = trees.resolve(commit, layout.root.as_bytes())? else {
-        return Ok(None);
-    };
     let mountpoint = Path::new(&layout.mountpoint);
     if mountpoint.is_absolute() || mountpoint.iter().any(|name| name == "..") {
         return Err(Error::refused(
             "its mountpoint leads out of the pillar tree",
         ));
     }
-    fs::create_dir_all(top.join(mountpoint))?;
-    let mut writer = Writer {
-        trees,
-        commit,
-        top,
-        warnings,
-        seal: SEAL_MARK.to_vec(),
-        placed: vec![(tree, OsStr::from_bytes(&root).into(), mountpoint.to_owned())],
-    };
-    let mut next = 0;
-    while let Some((tree, from, to)) = writer.placed.get(next).cloned() {
-        trees.walk(tree, b"", |path, node| {
-            let path = Path::new(OsStr::from_bytes(path));
-            writer.put(node, &from.join(path), &to.join(path))
-        })?;
-        next += 1;
-    }
-    writer.seal.extend(b"end");
-    Ok(Some(writer.seal))
+    let link = Path::new(MOUNT).join(mountpoint);
+    fs::create_dir_all(folder.join(link.parent().unwrap_or(&link)))?;
+    let upwards: PathBuf = mountpoint.iter().map(|_| "..").collect();
+    fs::os::unix::fs::symlink(upwards.join(FILES).join(&layout.root), folder.join(&link))?;
+    Ok(inventory.add(folder, &link, "mount")?)
 }
 
-/// Only ever creates: it follows no link and replaces nothing, even if a tree names a path twice.
-struct Writer<'a> {
-    trees: &'a Trees,
-    commit: Oid,
-    top: &'a Path,
-    warnings: &'a mut Vec<String>,
-    seal: Vec<u8>,
-    /// The root, and each folder outside it that a link leads to: its path there, and here.
-    placed: Vec<(Oid, PathBuf, PathBuf)>,
+fn idle_time(path: &Path) -> Duration {
+    (store::modified(path).and_then(|it| it.elapsed().ok())).unwrap_or_default()
 }
 
-impl Writer<'_> {
-    fn put(&mut self, node: Node, from: &Path, to: &Path) -> Result<()> {
-        match node {
-            Node::Folder(_) => Ok(fs::create_dir(self.top.join(to))?),
-            Node::Link(_) => self.link(from, to),
-            Node::File { blob, mode } => {
-                let blob = self.trees.blob(blob)?;
-                let mut options = File::options();
-                options
-                    .write(true)
-                    .create_new(true)
-                    .mode(mode.cast_unsigned() & 0o777);
-                options.open(self.top.join(to))?.write_all(blob.content())?;
-                (self.warnings).extend(tree::lfs_warning(&from.to_string_lossy(), blob.content()));
-                Ok(self.record(to, blob.size())?)
-            }
-        }
+fn mark_used(served: &Path) {
+    if idle_time(served) > DAY / 24 {
+        let _ = fs::File::open(served).and_then(|it| it.set_modified(SystemTime::now()));
     }
+}
 
-    /// A link is written by where it ends. If that is outside the root, it becomes a copy.
-    fn link(&mut self, from: &Path, to: &Path) -> Result<()> {
-        let Some((node, end)) = self
-            .trees
-            .resolve(self.commit, from.as_os_str().as_bytes())?
-        else {
-            let from = from.to_string_lossy();
-            (self.warnings).push(format!(
-                "the link {from:?} leads to nothing in the repository"
-            ));
-            return Ok(());
-        };
-        let end = Path::new(OsStr::from_bytes(&end));
-        let placed = (self.placed.iter())
-            .find_map(|(_, from, to)| Some(to.join(end.strip_prefix(from).ok()?)));
-        if let Some(placed) = placed {
-            let upwards = to.components().skip(1).map(|_| OsStr::new(".."));
-            let target: PathBuf = [OsStr::new(".")]
-                .into_iter()
-                .chain(upwards)
-                .chain(&placed)
-                .collect();
-            symlink(&target, self.top.join(to))?;
-            return Ok(self.record(to, target.as_os_str().len())?);
-        }
-        if let Node::Folder(tree) = node {
-            if self.placed.len() > MOST_COPIED_FOLDERS {
-                return Err(Error::refused(
-                    "it has too many links to folders outside its root",
-                ));
-            }
-            self.placed.push((tree, end.to_owned(), to.to_owned()));
-        }
-        self.put(node, end, to)
-    }
-
-    fn record(&mut self, path: &Path, size: usize) -> io::Result<()> {
-        write!(self.seal, "{size} ")?;
-        self.seal.extend(path.as_os_str().as_bytes());
-        self.seal.write_all(b"\0")
-    }
+/// The commits of the branch, the tag and the full ref that `name` may stand for.
+pub fn commits_named(manifest: &Manifest, name: &str) -> impl Iterator<Item = Oid> + use<> {
+    let [branch, tag] = [RefKind::Branch, RefKind::Tag].map(|kind| manifest.named(kind, name));
+    [branch, tag, manifest.spelled_out(name)]
+        .into_iter()
+        .flatten()
 }

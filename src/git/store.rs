@@ -3,25 +3,31 @@
 //! ```text
 //! manifest            what is published
 //! repo-<id>/          the bare repository that the manifest names
-//! blobs-<edition>/    files that the file server has been asked for
-//! tree-<edition>-*/   snapshots that pillar has been asked for
+//! blobs/              files that the file server has been asked for
+//! snapshots/          folders that pillar has been asked for
 //! incoming-<id>/      the repository that an update is building
 //! update.lk  health  imported  progress  given-up  history-wanted
 //! ```
+//!
+//! Release 0.1 kept blobs and snapshots for each edition, as `blobs-<edition>` and `tree-<edition>-*`.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, Metadata};
+use std::fs::{DirBuilder, Metadata};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use fs_err::{self as fs, File};
 use git2::Repository;
 
 use super::manifest::{Manifest, Stamp};
 use super::refspec::{HEAD, Refs};
-use super::{Result, digest, snapshot};
+use super::snapshot::Snapshots;
+use super::{Result, blobs, digest, error, legacy};
+use crate::owner::Owner;
 
+pub const DRAFT: &str = "draft-";
 const MANIFEST: &str = "manifest";
 const DAMAGED: &str = "damaged";
 const GIVEN_UP: &str = "given-up";
@@ -68,7 +74,9 @@ impl Store {
     /// Pillar holds secrets, so the folder is its owner's alone.
     pub fn create(&self) -> io::Result<()> {
         let mut builder = DirBuilder::new();
-        builder.recursive(true).mode(0o700).create(&self.folder)
+        builder.recursive(true).mode(0o700);
+        let created = Owner::of(&self.folder).run(|| builder.create(&self.folder))?;
+        created.map_err(|it| error::at(&self.folder, &it))
     }
 
     pub fn lock_path(&self) -> PathBuf {
@@ -79,12 +87,12 @@ impl Store {
         self.folder.join(&manifest.repository)
     }
 
-    pub fn blobs(&self, manifest: &Manifest) -> PathBuf {
-        self.folder.join(format!("blobs-{}", manifest.edition))
+    pub fn blobs(&self) -> PathBuf {
+        self.folder.join("blobs")
     }
 
-    pub fn snapshot(&self, edition: &str, key: &str) -> PathBuf {
-        self.folder.join(format!("tree-{edition}-{key}"))
+    pub fn snapshots(&self) -> Snapshots {
+        Snapshots::new(self.folder.join("snapshots"))
     }
 
     /// Differs after each publication. It costs one system call.
@@ -123,7 +131,8 @@ impl Store {
 
     /// Asks the next update to fetch everything again. The report goes with its repository.
     pub fn report_damage(&self, manifest: &Manifest) {
-        let _ = File::create(self.repository(manifest).join(DAMAGED));
+        let report = self.repository(manifest).join(DAMAGED);
+        let _ = Owner::of(&self.folder).run(|| File::create(report));
     }
 
     pub fn health_path(&self) -> PathBuf {
@@ -213,6 +222,7 @@ impl Store {
         drop(incoming);
         fs::rename(repository.join(MANIFEST), &self.manifest)?;
         let _ = File::open(self.role_folder()).and_then(|it| it.set_modified(SystemTime::now()));
+        let _ = blobs::prune_if_due(&self.blobs(), &repository, &manifest);
         Ok(manifest)
     }
 
@@ -220,15 +230,24 @@ impl Store {
     ///
     /// Without a manifest, running readers may still serve from the last one that they read.
     pub fn sweep(&self, manifest: Option<&Manifest>) {
+        let is_last_good = |old_snapshot: &str| {
+            manifest.is_some_and(|it| old_snapshot.contains(&it.edition))
+                && !self.snapshots().has_served_any()
+        };
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let (name, path) = (entry.file_name(), entry.path());
             let name = name.to_string_lossy();
-            let is_current = |it: &Manifest| name == it.repository || name.contains(&it.edition);
-            if !name.starts_with(INCOMING) && manifest.is_none_or(is_current) {
+            let is_replaced = manifest.is_some_and(|it| name != it.repository);
+            if !(is_replaced || name.starts_with(INCOMING)) {
                 continue;
             }
             match name.split_once('-').map(|(kind, _)| kind) {
-                Some("tree") => snapshot::remove_unless_pinned(&path),
+                Some("tree") if is_last_good(&name) => {}
+                Some("tree") => legacy::remove_unless_pinned(&path),
+                // Root may have left one that a master with another user cannot write to.
+                Some("blobs")
+                    if owner(&path) == owner(&self.folder)
+                        && fs::rename(&path, self.blobs()).is_ok() => {}
                 Some("repo" | "blobs" | "incoming") => {
                     let _ = fs::remove_file(path.join(HEAD));
                     let _ = fs::remove_dir_all(path);
@@ -236,6 +255,9 @@ impl Store {
                 Some("draft") => drop(fs::remove_file(path)),
                 _ => {}
             }
+        }
+        if let Some(manifest) = manifest {
+            self.snapshots().sweep(manifest);
         }
     }
 }
@@ -307,7 +329,7 @@ pub fn is_standing(repository: &Path) -> bool {
 
 /// Writes a file so that no reader sees a part of it.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_file_name(format!("draft-{}", digest::unique()));
+    let draft = path.with_file_name(format!("{DRAFT}{}", digest::unique()));
     fs::write(&draft, content)
         .and_then(|()| fs::rename(&draft, path))
         .inspect_err(|_| drop(fs::remove_file(&draft)))
@@ -321,6 +343,10 @@ pub fn stamp(metadata: &Metadata) -> Stamp {
 
 pub fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|it| it.modified()).ok()
+}
+
+fn owner(path: &Path) -> Option<u32> {
+    fs::metadata(path).map(|it| it.uid()).ok()
 }
 
 fn pack_files(repository: &Path) -> io::Result<BTreeMap<String, Stamp>> {

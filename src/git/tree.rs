@@ -16,8 +16,50 @@ const LINK_MODE: i32 = 0o120_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Node {
     Folder(Oid),
-    File { blob: Oid, mode: i32 },
+    File {
+        blob: Oid,
+        mode: i32,
+    },
     Link(Oid),
+    /// One whose commit we do not have. A checkout has an empty folder there.
+    Submodule,
+}
+
+/// Where a path leads.
+#[derive(Debug)]
+pub enum Resolved {
+    Found(Target),
+    /// To nothing, also in a checkout on disk.
+    Missing,
+    /// In a checkout on disk it could lead to something that is not part of the commit.
+    Outside,
+}
+
+#[derive(Debug)]
+pub struct Target {
+    /// Never a link.
+    pub node: Node,
+    /// With no link, `.` or `..` in it.
+    pub path: Vec<u8>,
+    pub followed_link: bool,
+}
+
+impl Resolved {
+    pub fn found(self) -> Option<Target> {
+        match self {
+            Self::Found(target) => Some(target),
+            _ => None,
+        }
+    }
+
+    pub fn is_folder(&self) -> bool {
+        matches!(self, Self::Found(it) if matches!(it.node, Node::Folder(_) | Node::Submodule))
+    }
+}
+
+/// Whether the plain path `path` is `folder` or lies under it.
+pub fn is_within(path: &[u8], folder: &[u8]) -> bool {
+    folder.is_empty() || matches!(path.strip_prefix(folder), Some([] | [b'/', ..]))
 }
 
 pub fn may_be_commit_id(name: &str) -> bool {
@@ -38,6 +80,11 @@ impl Trees {
             folder: folder.to_owned(),
             submodules,
         })
+    }
+
+    /// The same objects, for a user that changes the repository's settings.
+    pub fn reopen(&self) -> Result<Repository> {
+        objects::open(&self.folder)
     }
 
     pub fn blob(&self, id: Oid) -> Result<Blob<'_>> {
@@ -67,7 +114,7 @@ impl Trees {
         }
     }
 
-    fn top(&self, commit: Oid) -> Result<Oid> {
+    pub fn top(&self, commit: Oid) -> Result<Oid> {
         Ok(self.repository.find_commit(commit)?.tree_id())
     }
 
@@ -80,9 +127,10 @@ impl Trees {
             Some(ObjectType::Tree) => Some(Node::Folder(id)),
             Some(ObjectType::Blob) if mode == LINK_MODE => Some(Node::Link(id)),
             Some(ObjectType::Blob) => Some(Node::File { blob: id, mode }),
-            Some(ObjectType::Commit) if self.submodules => {
+            Some(ObjectType::Commit) if !self.submodules => Some(Node::Submodule),
+            Some(ObjectType::Commit) => {
                 if !objects::is_commit(&self.repository.odb()?, id) {
-                    return self.absent();
+                    return self.absent::<()>().map(|_| Some(Node::Submodule));
                 }
                 Some(Node::Folder(self.top(id)?))
             }
@@ -90,44 +138,124 @@ impl Trees {
         })
     }
 
-    /// Follows `path` and the symlinks on it. Returns what it ends at, and the plain path to that.
-    pub fn resolve(&self, commit: Oid, path: &[u8]) -> Result<Option<(Node, Vec<u8>)>> {
+    pub fn child(&self, folder: Oid, name: &[u8]) -> Result<Option<Node>> {
+        let tree = self.repository.find_tree(folder)?;
+        let entry = tree.get_name_bytes(name);
+        entry.map_or(Ok(None), |entry| self.node(&entry))
+    }
+
+    pub fn children(&self, folder: Oid) -> Result<Vec<Node>> {
+        let tree = self.repository.find_tree(folder)?;
+        let nodes = tree.iter().filter_map(|it| self.node(&it).transpose());
+        nodes.collect()
+    }
+
+    /// Follows `path` and the links on it, as the kernel would in a checkout.
+    pub fn resolve(&self, commit: Oid, path: &[u8]) -> Result<Resolved> {
+        self.resolve_visiting(commit, path, |_, _| {})
+    }
+
+    /// As [`Trees::resolve`], and calls `visit` with the plain path of each entry on the way.
+    pub fn resolve_visiting(
+        &self,
+        commit: Oid,
+        path: &[u8],
+        mut visit: impl FnMut(&[u8], Node),
+    ) -> Result<Resolved> {
         fn backwards(path: &[u8]) -> impl Iterator<Item = &[u8]> {
             path.rsplit(|&byte| byte == b'/')
         }
-        let top = Node::Folder(self.top(commit)?);
         let mut ahead: Vec<_> = backwards(path).map(Cow::Borrowed).collect();
-        let mut behind: Vec<(Cow<[u8]>, Node)> = Vec::new();
-        let mut links = 0;
+        let (mut node, mut here) = (Node::Folder(self.top(commit)?), Vec::new());
+        // Each folder above `here`, and the length of its path.
+        let mut parents = Vec::new();
+        let mut link_count = 0;
         while let Some(name) = ahead.pop() {
-            let Node::Folder(folder) = behind.last().map_or(top, |step| step.1) else {
-                return Ok(None);
-            };
-            match &name[..] {
-                b"" | b"." => continue,
-                b".." if behind.pop().is_some() => continue,
-                _ => {}
-            }
-            let tree = self.repository.find_tree(folder)?;
-            let entry = tree.get_name_bytes(&name);
-            match entry.map_or(Ok(None), |entry| self.node(&entry))? {
-                None => return Ok(None),
-                Some(Node::Link(id)) => {
-                    let link = self.blob(id)?;
-                    let target = link.content();
-                    links += 1;
-                    let is_relative = target.first().is_some_and(|&first| first != b'/');
-                    if links > MOST_LINKS || !is_relative || target.len() > LONGEST_PATH {
-                        return Ok(None);
-                    }
-                    ahead.extend(backwards(target).map(|name| Cow::Owned(name.to_vec())));
+            let child = match (node, &name[..]) {
+                (Node::File { .. } | Node::Link(_), _) => return Ok(Resolved::Missing),
+                (_, b"" | b".") => continue,
+                (_, b"..") => {
+                    let Some((parent, length)) = parents.pop() else {
+                        return Ok(Resolved::Outside);
+                    };
+                    node = parent;
+                    here.truncate(length);
+                    continue;
                 }
-                Some(node) => behind.push((name, node)),
+                (Node::Folder(folder), _) => self.child(folder, &name)?,
+                (Node::Submodule, _) => None,
+            };
+            let Some(child) = child else {
+                // A winrepo has a `.git`, and its operator may add the folder that is missing.
+                let may_escape = !is_safe(&name) || ahead.iter().any(|it| **it == *b"..");
+                return Ok(if may_escape {
+                    Resolved::Outside
+                } else {
+                    Resolved::Missing
+                });
+            };
+            let length = here.len();
+            if length > 0 {
+                here.push(b'/');
+            }
+            here.extend(&*name);
+            visit(&here, child);
+            let Node::Link(id) = child else {
+                parents.push((node, length));
+                node = child;
+                continue;
+            };
+            here.truncate(length);
+            let link = self.blob(id)?;
+            let target = link.content();
+            let is_relative = target.first().is_some_and(|&first| first != b'/');
+            link_count += 1;
+            if link_count > MOST_LINKS
+                || !is_relative
+                || target.len() >= LONGEST_PATH
+                || target.contains(&0)
+            {
+                return Ok(Resolved::Outside);
+            }
+            ahead.extend(backwards(target).map(|name| Cow::Owned(name.to_vec())));
+        }
+        Ok(Resolved::Found(Target {
+            node,
+            path: here,
+            followed_link: link_count > 0,
+        }))
+    }
+
+    /// Follows `path` as stock's file server does before Salt 3008.6. Only the last name of a path
+    /// may be a link, and `..` in its target cancels the name before it, whatever that is.
+    pub fn resolve_by_text(&self, commit: Oid, path: &[u8]) -> Result<Option<Node>> {
+        let (mut names, mut rest) = (Vec::new(), path.to_vec());
+        for _ in 0..MOST_LINKS {
+            for name in rest.split(|&byte| byte == b'/') {
+                match name {
+                    b"" | b"." => {}
+                    b".." if names.pop().is_some() => {}
+                    b".." => return Ok(None),
+                    _ => names.push(name.to_vec()),
+                }
+            }
+            let mut node = Some(Node::Folder(self.top(commit)?));
+            for name in &names {
+                let Some(Node::Folder(folder)) = node else {
+                    return Ok(None);
+                };
+                node = self.child(folder, name)?;
+            }
+            let Some(Node::Link(id)) = node else {
+                return Ok(node);
+            };
+            names.pop();
+            rest = self.blob(id)?.content().to_vec();
+            if rest.starts_with(b"/") || rest.len() >= LONGEST_PATH {
+                break;
             }
         }
-        let node = behind.last().map_or(top, |step| step.1);
-        let names: Vec<_> = behind.into_iter().map(|(name, _)| name).collect();
-        Ok(Some((node, names.join(&b'/'))))
+        Ok(None)
     }
 
     /// Visits all that is under `folder`, each folder before what it holds. Links are not followed.

@@ -12,7 +12,8 @@ use super::manifest::{Manifest, RefKind, RefKinds, Stamp};
 use super::snapshot::{self, Layout, Snapshot};
 use super::store::{self, Epoch, Store};
 use super::tree::{self, Trees};
-use super::{Error, Result, digest};
+use super::{Error, Result, digest, export, legacy};
+use crate::owner::Owner;
 
 /// How often a read starts again because an update has swept its repository away.
 const MOST_RETRIES: usize = 20;
@@ -62,7 +63,7 @@ impl View {
                 self.edition = None;
                 self.edition = Some(Edition {
                     trees: Trees::open(&self.store.repository(&manifest), self.submodules)?,
-                    blobs: self.store.blobs(&manifest),
+                    blobs: self.store.blobs(),
                     checked: HashMap::new(),
                     warnings: Vec::new(),
                     manifest,
@@ -149,21 +150,39 @@ impl View {
         Ok(self.read(hides)?.unwrap_or(false))
     }
 
-    /// Nothing, if the commit lacks the layout's root.
-    pub fn snapshot(&mut self, commit: Oid, layout: &Layout) -> Result<Option<Snapshot>> {
-        let store = Store::new(self.store.folder().to_owned());
-        let key = digest::key(&format!("{commit} {layout:?} {}", self.submodules));
-        self.read(|edition| {
-            let path = store.snapshot(&edition.manifest.edition, &key);
-            Snapshot::obtain(edition, commit, layout, &path, &store)
-        })
+    /// The snapshot of `commit`, for which `reference` stands. `None` if the commit lacks the root.
+    pub fn snapshot(
+        &mut self,
+        reference: &str,
+        commit: Oid,
+        layout: &Layout,
+    ) -> Result<Option<Snapshot>> {
+        let snapshots = self.store.snapshots();
+        let obtain = |it: &mut Edition| snapshots.obtain(it, reference, commit, layout).map(Some);
+        Owner::of(self.store.folder())
+            .run(|| self.read(obtain))??
+            .ok_or_else(cleared)
+    }
+
+    /// The snapshot that was last served for `reference`. It needs no repository and no free space.
+    pub fn last_snapshot(&self, reference: &str, layout: &Layout) -> Option<Snapshot> {
+        let of_old_release = || {
+            let manifest = &self.edition.as_ref()?.manifest;
+            let commit = snapshot::commits_named(manifest, reference).next();
+            let commit = commit.or_else(|| reference.parse().ok())?;
+            let name = legacy::name(&manifest.edition, commit, layout, self.submodules);
+            Snapshot::of_old_release(self.store.folder().join(name))
+        };
+        let snapshots = self.store.snapshots();
+        let last = Owner::of(self.store.folder()).run(|| snapshots.last_served(reference, layout));
+        last.ok().flatten().or_else(of_old_release)
     }
 
     /// Makes `target` a checkout of `commit`, in one step.
     pub fn export(&mut self, commit: Oid, target: &Path) -> Result<()> {
-        let mark = format!("{commit} submodules={}", self.submodules);
-        let export = |it: &mut Edition| snapshot::export(it, commit, target, &mark).map(Some);
-        self.read(export)?.ok_or_else(cleared)
+        let export = |it: &mut Edition| export::export(it, commit, target).map(Some);
+        let owner = Owner::of(target.parent().unwrap_or(target));
+        owner.run(|| self.read(export))??.ok_or_else(cleared)
     }
 
     /// Up to `length` bytes of a blob that [`super::Saltenv::find`] has found.
@@ -251,8 +270,9 @@ impl Edition {
             let _ = fs::create_dir(&self.blobs);
             store::replace(&path, content)
         };
+        let is_held = is_right || Owner::of(&self.blobs).run(write).flatten().is_ok();
         self.checked.remove(&id);
-        if is_right || write().is_ok() {
+        if is_held {
             self.checked.extend(stamp().map(|stamp| (id, stamp)));
         }
         Ok(path)

@@ -1,7 +1,7 @@
 //! Bindings of [`crate::git`].
 //!
 //! Updates run in their own threads, without the GIL. Reads keep it: they wait for nobody, and it
-//! stops Python from forking while they are inside libgit2.
+//! stops Python from forking while they hold a remote's view. Work on whole trees releases it.
 // PyO3 hands over lists and paths by value.
 #![allow(clippy::needless_pass_by_value)]
 
@@ -21,7 +21,7 @@ use super::errors::guarded;
 use crate::fork::{ProcessLocal, lock};
 use crate::git::{
     self, Access, Batch, Change, Health, KnownHosts, Layer, Layout, Listed, Occasion, Outcome,
-    RefKinds, Remote, Report, Saltenv, Settings, Snapshot,
+    RefKinds, Remote, Report, Saltenv, Settings, Snapshot, View,
 };
 
 create_exception!(saltext.hotpath._native, GitError, PyOSError);
@@ -45,6 +45,7 @@ struct Connection {
     ssl_verify: bool,
     proxy: Option<String>,
     known_hosts: Vec<PathBuf>,
+    remembered_hosts: PathBuf,
     strict_host_keys: bool,
     depth: u16,
     submodules: bool,
@@ -70,7 +71,7 @@ impl GitRemote {
             proxy: connection.proxy,
             known_hosts: KnownHosts {
                 files: connection.known_hosts,
-                remembered: cache.join("known_hosts"),
+                remembered: connection.remembered_hosts,
                 strict: connection.strict_host_keys,
             },
         };
@@ -146,27 +147,28 @@ impl GitRemote {
 
     fn snapshot(
         &self,
+        py: Python,
+        reference: &str,
         commit: &str,
-        root: String,
-        mountpoint: String,
-        label: String,
+        layout: LayoutFields,
     ) -> PyResult<Option<GitSnapshot>> {
-        let layout = Layout {
-            root,
-            mountpoint,
-            label,
-        };
-        attempt(|| {
-            Ok(self
-                .0
-                .view()
-                .snapshot(id(commit)?, &layout)?
-                .map(GitSnapshot))
-        })
+        let layout = layout.into();
+        let obtain = |view: &mut View| view.snapshot(reference, id(commit)?, &layout);
+        Ok(self.without_gil(py, obtain)?.map(GitSnapshot))
     }
 
-    fn export(&self, commit: &str, target: PathBuf) -> PyResult<()> {
-        attempt(|| self.0.view().export(id(commit)?, &target))
+    fn last_snapshot(
+        &self,
+        py: Python,
+        reference: &str,
+        layout: LayoutFields,
+    ) -> PyResult<Option<GitSnapshot>> {
+        let find = |view: &mut View| Ok(view.last_snapshot(reference, &layout.into()));
+        Ok(self.without_gil(py, find)?.map(GitSnapshot))
+    }
+
+    fn export(&self, py: Python, commit: &str, target: PathBuf) -> PyResult<()> {
+        self.without_gil(py, |view| view.export(id(commit)?, &target))
     }
 
     fn chunk(&self, blob: &str, offset: u64, length: u64) -> PyResult<Vec<u8>> {
@@ -179,6 +181,34 @@ impl GitRemote {
 
     fn take_warnings(&self) -> Vec<String> {
         self.0.view().take_warnings()
+    }
+}
+
+impl GitRemote {
+    fn without_gil<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&mut View) -> git::Result<T> + Send,
+    ) -> PyResult<T> {
+        attempt(|| self.0.lend_view(|view| py.detach(|| work(view))))
+    }
+}
+
+/// The attributes of Python's `Layout`.
+#[derive(FromPyObject)]
+struct LayoutFields {
+    root: String,
+    mountpoint: String,
+    label: String,
+}
+
+impl From<LayoutFields> for Layout {
+    fn from(fields: LayoutFields) -> Self {
+        Self {
+            root: fields.root,
+            mountpoint: fields.mountpoint,
+            label: fields.label,
+        }
     }
 }
 
@@ -220,6 +250,10 @@ impl GitSnapshot {
     fn path(&self) -> OsString {
         self.0.path().into()
     }
+
+    fn damage(&self, py: Python) -> PyResult<Option<OsString>> {
+        attempt(|| Ok(py.detach(|| self.0.damage()).map(Into::into)))
+    }
 }
 
 /// The attributes of Python's `Layer`.
@@ -234,6 +268,7 @@ struct LayerFields {
     fallback: Option<String>,
     root: String,
     mountpoint: String,
+    links_may_leave_root: bool,
 }
 
 impl From<LayerFields> for Layer {
@@ -254,6 +289,7 @@ impl From<LayerFields> for Layer {
             fallback: fields.fallback,
             root: fields.root,
             mountpoint: fields.mountpoint,
+            links_may_leave_root: fields.links_may_leave_root,
         }
     }
 }

@@ -2,11 +2,13 @@
 
 import pytest
 import salt.fileserver.gitfs
+import salt.pillar.git_pillar
+import salt.runners.winrepo
 import salt.utils.gitfs
-from salt.exceptions import GitLockError
+from salt.exceptions import FileserverConfigError, GitLockError
 
 from tests.support.git import Repository
-from tests.support.git_provider import Pillars, files_under, link, master_opts, remote
+from tests.support.git_provider import Files, Pillars, files_under, link, master_opts, remote
 
 
 @pytest.fixture
@@ -73,3 +75,85 @@ def test_a_remotes_own_locks_stop_its_updates(scratch, repo):
     with it.gen_lock():
         assert it.clear_lock() == ([], [])
     assert it.fetch() is True
+
+
+ROLES = {
+    "gitfs": (salt.utils.gitfs.GitFS, salt.fileserver.gitfs),
+    "git_pillar": (salt.utils.gitfs.GitPillar, salt.pillar.git_pillar),
+    "winrepo": (salt.utils.gitfs.WinRepo, salt.runners.winrepo),
+}
+
+
+def build(folder, role, provider, entries, more=(), less=(), later=False, **opts):
+    """Call a constructor with its usual option names, and `more` or `less` of them."""
+    kind, module = ROLES[role]
+    names = ["per_remote_overrides", "per_remote_only"] + ["global_only"] * (role != "gitfs")
+    declared = {
+        it: tuple(name for name in getattr(module, it.upper()) if name not in less)
+        + dict(more).get(it, ())
+        for it in names
+    }
+    salt.utils.gitfs.GitFS.instance_map.clear()
+    opts = master_opts(folder / provider, **{f"{role}_provider": provider}, **opts)
+    if not later:
+        return kind(opts, entries, **declared)
+    made = kind(opts, [], init_remotes=False)
+    made.init_remotes(entries, **declared)
+    return made
+
+
+@pytest.mark.parametrize("later", [False, True])
+@pytest.mark.parametrize("role", ROLES)
+def test_a_callers_own_options_are_attributes(scratch, repo, role, later):
+    def observe(provider):
+        own = {"stack": "stack.cfg", "tier": 2, "tree": [{"a": 1}], "my_ssl_verify": 0}
+        entries = [remote(repo.url, name="a", **own), remote(repo.url, name="b", user="")]
+        more = {
+            "per_remote_only": ("stack", "tree", "my_ssl_verify"),
+            "per_remote_overrides": ("tier",),
+            "global_only": ("site",),
+        }
+        shared = {f"{role}_tier": 1, f"{role}_site": "here"}
+        made = build(scratch, role, provider, entries, more, later=later, **shared)
+        assert made.provider == provider
+        names = (*own, "site", "password", "insecure_auth")
+        return [{name: getattr(it, name, "unset") for name in names} for it in made.remotes]
+
+    first, second = ours = observe("hotpath")
+    assert ours == observe("pygit2")
+    assert (first["stack"], first["tier"], second["stack"]) == ("stack.cfg", "2", "unset")
+
+
+@pytest.mark.parametrize("provider", ["hotpath", "pygit2"])
+@pytest.mark.parametrize(
+    ("own", "more", "less"),
+    [
+        ({"root": "salt"}, {}, ["root"]),
+        ({"site": "there"}, {"global_only": ("site",)}, []),
+        ({}, {"per_remote_overrides": ("has_no_default",)}, []),
+    ],
+)
+def test_options_that_a_caller_rules_out_are_refused(scratch, repo, provider, own, more, less):
+    entries = [remote(repo.url, **own)]
+    with pytest.raises(FileserverConfigError):
+        build(scratch, "git_pillar", provider, entries, more, less, git_pillar_site="here")
+
+
+@pytest.mark.parametrize("provider", ["hotpath", "pygit2"])
+def test_an_option_that_a_caller_leaves_out_has_no_global_value(scratch, repo, provider):
+    made = build(scratch, "git_pillar", provider, [repo.url], less=["root"], git_pillar_root="salt")
+    assert made.remotes[0].root() == ""
+
+
+def test_an_option_with_the_name_of_an_attribute_of_ours_is_left_to_stock(scratch, repo):
+    entries, more = [remote(repo.url, options="x")], {"per_remote_only": ("options",)}
+    assert build(scratch, "git_pillar", "hotpath", entries, more).remotes[0].options == "x"
+
+
+def test_a_cache_root_keeps_a_caller_out_of_the_masters_cache(scratch, repo):
+    master, other = Files(scratch, [repo.url]), Repository(scratch / "other", {"a": "1"})
+    own = salt.utils.gitfs.GitFS(master.opts, [other.url], cache_root=str(scratch / "own"))
+    own.update()
+    assert own.find_file("a")["path"].startswith(f"{scratch}/own/")
+    assert own.clear_cache() == []
+    assert master.read("other") == b"o"

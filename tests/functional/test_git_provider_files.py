@@ -163,14 +163,54 @@ def test_links_are_followed_inside_the_repository_only(scratch, repo):
     inside = {"salt/folder": "a", "salt/up": "../top.sls", "salt/chain": "folder/../up"}
     outside = {"salt/abs": str(scratch / "outside"), "salt/out": "../../outside", "salt/o": "o"}
     link(repo, {**inside, **outside})
-    files = Files(scratch, [remote(repo.url, root="salt")])
-    assert [files.read(it) for it in ("folder/b.sls", "up", "chain")] == [
-        b"b",
-        b"master",
-        b"master",
-    ]
-    assert [files.read(it) for it in ("abs", "out", "o", "folder")] == [None] * 4
-    assert files.links()["folder"] == "a"
+    files = Files(scratch, [repo.url])
+    found = [files.read(f"salt/{it}") for it in ("folder/b.sls", "up", "chain")]
+    assert found == [b"b", b"master", b"master"]
+    assert [files.read(f"salt/{it}") for it in ("abs", "out", "o", "folder")] == [None] * 4
+    assert files.links()["salt/folder"] == "a"
+
+
+@pytest.fixture(scope="module")
+def leaky(tmp_path_factory):
+    """Has links from ``states`` to a secret outside it, and to a file inside it."""
+    files = {"states/a/b": "b", "states-not/secret": "secret", "pillar/secret": "secret"}
+    repo = Repository(tmp_path_factory.mktemp("leaky") / "repo", files)
+    links = {"up": "..", "folder": "../pillar", "file": "../pillar/secret", "chain": "file"}
+    links |= {"via": "folder/secret", "sibling": "../states-not/secret", "a/up": "../up"}
+    links |= {"dots": "in/../file", "in": "a", "round": "../states/a", "back": "../pillar/back"}
+    link(repo, {f"states/{name}": target for name, target in links.items()})
+    link(repo, {"pillar/back": "../states/a/b", "linked": "pillar"})
+    return repo
+
+
+@pytest.mark.parametrize(
+    ("options", "prefix"),
+    [
+        ({"root": "states"}, ""),
+        ({"root": "states", "mountpoint": "m/n"}, "m/n/"),
+        ({"saltenv": [{"base": [{"root": "states"}, {"mountpoint": "m"}]}]}, "m/"),
+    ],
+)
+def test_a_link_leaves_the_root_only_where_stocks_does(scratch, leaky, options, prefix):
+    def observe(files):
+        return [files.read(prefix + it) for it in paths], files.files(), files.folders()
+
+    paths = ["up/pillar/secret", "folder/secret", "a/up/pillar/secret", "up/states/a/b", "via"]
+    paths += ["file", "chain", "sibling", "dots", "up/states/file"]
+    remotes = [remote(leaky.url, **options)]
+    stock = observe(Files(scratch / "stock", remotes, gitfs_provider="pygit2"))
+    files = Files(scratch, remotes)
+    assert observe(files) == stock
+    assert stock[0][:5] == [None] * 5
+    assert [files.read(prefix + it) for it in ("in/b", "round/b", "back")] == [b"b"] * 3
+
+
+def test_a_link_is_no_root(scratch, leaky, caplog):
+    for provider in ("pygit2", "hotpath"):
+        remotes = [remote(leaky.url, root="linked")]
+        files = Files(scratch / provider, remotes, gitfs_provider=provider)
+        assert (files.files(), files.read("secret")) == ([], None)
+    assert "since it is a link" in caplog.text
 
 
 def test_a_request_reaches_nothing_that_is_not_served(scratch, branching):

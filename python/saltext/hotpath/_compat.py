@@ -34,6 +34,17 @@ def git_lock_set_message(provider: Any, lock_type: str) -> str:
     return f"Set {lock_type} lock for {provider.role} remote '{provider.id}'{where}"
 
 
+@functools.cache
+def gitfs_links_may_leave_root() -> bool:
+    """Return whether gitfs serves a link to a file outside ``root``.
+
+    Stock resolves a link with this function, which drops a leading ``..`` from Salt 3008.6 on.
+    """
+    import salt.utils.path
+
+    return bool(salt.utils.path.join("root", "../file", use_posixpath=True) == "file")
+
+
 def closes_beacons_on_refresh() -> bool:
     import salt.beacons
 

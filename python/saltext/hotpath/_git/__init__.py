@@ -13,6 +13,8 @@ import re
 import shutil
 import struct
 import tempfile
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from saltext.hotpath import _parts, config
 
@@ -22,6 +24,23 @@ ROLES = ("gitfs", "git_pillar", "winrepo")
 
 #: A Python that was built with old headers lacks the name.
 _F_OFD_SETLK = 37
+
+
+class NeedsStockError(Exception):
+    """A constructor was given something that only stock's own classes can honour."""
+
+
+class Declared(NamedTuple):
+    """The options that the caller of a constructor says its remotes have."""
+
+    per_remote_overrides: tuple[str, ...] = ()
+    per_remote_only: tuple[str, ...] = ("name",)
+    global_only: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, *args: Iterable[str], **kwargs: Iterable[str]) -> Declared:
+        """Take the arguments as Salt's ``init_remotes`` does."""
+        return cls(*map(tuple, args), **{name: tuple(it) for name, it in kwargs.items()})
 
 
 def is_named(role: str, opts: config.Opts) -> bool:

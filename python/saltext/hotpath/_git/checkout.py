@@ -7,6 +7,7 @@ import functools
 import logging
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from saltext.hotpath._git.remote import Remote, fetch_history, update
 from saltext.hotpath._native import GitError
@@ -21,6 +22,12 @@ _SILENCE_PAUSE = 60
 
 class UnavailableError(Exception):
     """There is no commit to serve, and the remote cannot be asked."""
+
+
+class Resolved(NamedTuple):
+    #: The ref that was asked for, or the fallback.
+    ref: str
+    commit: str
 
 
 @dataclass
@@ -52,7 +59,7 @@ class CheckoutRemote(Remote, abc.ABC):
     def get_checkout_target(self) -> str:
         return self.branch
 
-    def commit(self, ref: str, *, configured: bool, fetch: bool) -> str | None:
+    def resolve(self, ref: str, *, configured: bool, fetch: bool) -> Resolved | None:
         """Return the commit of `ref` or of the fallback, or nothing if the remote has neither."""
         commit, stand_in = self._find(ref, configured), self._find(self.fallback, True)
         is_sure = True
@@ -101,15 +108,16 @@ class CheckoutRemote(Remote, abc.ABC):
         any_search.put_off(min((time.monotonic() - start) * _BACK_OFF, _SILENCE_PAUSE))
         return False
 
-    def _find(self, ref: str | None, configured: bool) -> str | None:
+    def _find(self, ref: str | None, configured: bool) -> Resolved | None:
         if ref is None:
             return None
         if self._may_hide(ref, configured):
             fetch_history(self.opts, [self], ref)
         try:
-            return self.native.commit(ref, self._kinds(ref, configured), configured)
+            commit = self.native.commit(ref, self._kinds(ref, configured), configured)
         except UnicodeError:
             return None
+        return Resolved(ref, commit) if commit else None
 
     def _may_hide(self, ref: str, configured: bool) -> bool:
         return ref.isascii() and self.native.may_hide(ref, self._kinds(ref, configured))
@@ -120,5 +128,5 @@ class CheckoutRemote(Remote, abc.ABC):
 
     def mend(self, error: GitError) -> None:
         """Fetch again after a read has failed, since that replaces a damaged cache."""
-        log.warning("Cannot read %s remote '%s': %s", self.role, self.id, error)
+        log.warning("Cannot read %s remote '%s': %s", self.role, self.id, str(error))
         update(self.opts, [self], "missing")

@@ -14,8 +14,8 @@ import salt.utils.event
 import salt.utils.gzip_util
 import salt.utils.stringutils
 
-from saltext.hotpath import config
-from saltext.hotpath._git import scope
+from saltext.hotpath import _compat, config
+from saltext.hotpath._git import Declared, scope
 from saltext.hotpath._git.options import GITFS_KEYS, Options, tidy_path
 from saltext.hotpath._git.remote import Remote, fetch_history, update, updating
 from saltext.hotpath._git.role import Role, remove_other_caches
@@ -43,11 +43,12 @@ class Layer(NamedTuple):
     fallback: str | None
     root: str
     mountpoint: str
+    links_may_leave_root: bool
 
 
 class FileRemote(Remote):
-    def __init__(self, opts: config.Opts, options: Options) -> None:
-        super().__init__(opts, options)
+    def __init__(self, opts: config.Opts, options: Options, cache: str | None = None) -> None:
+        super().__init__(opts, options, cache)
         self.update_interval = options.update_interval()
         self._whitelist = options.words("saltenv_whitelist")
         self._blacklist = options.words("saltenv_blacklist")
@@ -78,6 +79,7 @@ class FileRemote(Remote):
             fallback=self.fallback,
             root=self.root(saltenv),
             mountpoint=self.mountpoint(saltenv),
+            links_may_leave_root=_compat.gitfs_links_may_leave_root(),
         )
 
     def _path(self, option: str, saltenv: str) -> str:
@@ -118,7 +120,8 @@ class FileRemote(Remote):
         """Return what `write_file` takes, the blob's id and its mode. `path` includes the root."""
         self._deep_enough(tgt_env)
         layer = self.layer(tgt_env)
-        layers = [layer._replace(root="", mountpoint="")] if layer else []
+        root = layer.root if layer and path.startswith(f"{layer.root}/") else ""
+        layers = [layer._replace(root=root, mountpoint=root)] if layer else []
         if (found := GitSaltenv(tgt_env, layers).find(path)) is None:
             return None, None, None
         blob = os.path.basename(found[0])
@@ -132,8 +135,10 @@ class GitFS(Role[FileRemote]):
     role = "gitfs"
     remote_class = FileRemote
 
-    def init_remotes(self, remotes: Iterable[object], *_args: object, **_kwargs: object) -> None:
-        super().init_remotes(remotes)
+    def init_remotes(
+        self, remotes: Iterable[object], *args: Iterable[str], **kwargs: Iterable[str]
+    ) -> None:
+        super().init_remotes(remotes, *args, **kwargs)
         self._by_folder = {remote.native.folder: remote for remote in self.remotes}
         # Minions choose the saltenvs, so these are bounded.
         self._saltenv = functools.lru_cache(256)(self._new_saltenv)
@@ -237,7 +242,7 @@ class GitFS(Role[FileRemote]):
         return {(remote.id, remote.name): remote.update_interval for remote in self.remotes}
 
     def clear_old_remotes(self) -> bool:
-        return remove_other_caches(self.opts, self.role, self.remotes)
+        return remove_other_caches(self.cache, self.role, self.remotes)
 
     def update(self, remotes: Any = None) -> None:
         occasion = scope.occasion.get()
@@ -281,11 +286,14 @@ class _Instances:
     def __init__(self) -> None:
         self._by_settings: dict[str, GitFS] = {}
 
-    def get(self, opts: config.Opts, entries: Any, cache_root: str | None) -> GitFS:
-        settings = repr((entries, cache_root, [opts.get(key) for key in GITFS_KEYS]))
+    def get(
+        self, opts: config.Opts, entries: Any, cache_root: str | None, declared: Declared
+    ) -> GitFS:
+        keys = (*GITFS_KEYS, *(f"gitfs_{name}" for name in declared.per_remote_overrides))
+        settings = repr((entries, cache_root, declared, [opts.get(key) for key in keys]))
         gitfs = self._by_settings.get(settings)
         if gitfs is None:
-            gitfs = GitFS(dict(opts), entries or (), cache_root)
+            gitfs = GitFS(dict(opts), entries, cache_root, declared)
             kept = list(self._by_settings.items())[1 - self._MOST :]
             self._by_settings = dict([*kept, (settings, gitfs)])
         return gitfs

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import salt.config
+import salt.utils.data
+import salt.utils.gitfs
 from salt.exceptions import FileserverConfigError
 
 from saltext.hotpath import _log, config
-from saltext.hotpath._git import may_be_commit_id
+from saltext.hotpath._git import Declared, may_be_commit_id
 from saltext.hotpath._native import GitRemote
 from saltext.hotpath._status import saved_config
 
@@ -56,6 +58,9 @@ _PER_REMOTE_ONLY = {
     "git_pillar": ("name", "all_saltenvs", "mountpoint"),
     "winrepo": ("name",),
 }
+#: These apply whatever a caller declares: stock adds the credentials by itself, and the rest are
+#: accepted on every Salt version.
+_ALWAYS = (*salt.utils.gitfs.AUTH_PARAMS, "proxy", "depth", "ref_types", "disable_saltenv_mapping")
 
 #: Any greater depth stands for the whole history.
 _DEEPEST = 65535
@@ -83,6 +88,8 @@ class Connection:
     ssl_verify: bool
     proxy: str | None
     known_hosts: list[str]
+    #: The file for the keys of hosts that are trusted on first use.
+    remembered_hosts: str
     strict_host_keys: bool
     #: With 0, the whole history is fetched.
     depth: int
@@ -94,9 +101,12 @@ class Connection:
 class Options:
     """One entry of ``gitfs_remotes``, a git ``ext_pillar`` or ``winrepo_remotes``."""
 
-    def __init__(self, role: str, opts: config.Opts, entry: object) -> None:
+    def __init__(
+        self, role: str, opts: config.Opts, entry: object, declared: Declared | None = None
+    ) -> None:
         self.role = role
         self._opts = opts
+        valid, self._global = _option_names(role, declared or Declared())
         first, own = next(iter(entry.items())) if isinstance(entry, dict) and entry else (entry, {})
         if not isinstance(first, str):
             self.id = f"<{type(first).__name__}>"
@@ -109,11 +119,31 @@ class Options:
         self._own = self._pairs(own, "its options")
         if isinstance(entry, dict) and (not self._own or len(entry) > 1):
             self.refuse("its options must be a list, indented under it. With none, drop the colon")
-        valid = (*_DEFAULTS[role], *_PER_REMOTE_ONLY[role])
         for key in self._own.keys() - set(valid):
             self.refuse(f"'{key}' is no option. These are: {', '.join(valid)}")
         if role == "git_pillar" and self.branch != "__env__" and "base" in self._own:
             self.refuse("base applies only if the branch is __env__")
+        for key in self.extras():
+            if key in self._global and f"{role}_{key}" not in opts:
+                self.refuse(f"its option '{key}' needs a default, {role}_{key}, in the config")
+
+    def extras(self) -> set[str]:
+        """Return the names of the options that mean something only to the constructor's caller."""
+        known = {"branch", *_DEFAULTS[self.role], *_PER_REMOTE_ONLY[self.role]}
+        return {*self._own, *self._global} - known
+
+    def attributes(self) -> dict[str, Any]:
+        """Return each option that has a value, with the type that it has on a stock remote."""
+        as_stock = salt.utils.gitfs.enforce_types
+        shared = {name: as_stock(name, self._value(name)) for name in self._global}
+        own = salt.utils.data.repack_dictlist(
+            [{name: value} for name, value in self._own.items()],
+            strict=True,
+            recurse=True,
+            key_cb=str,
+            val_cb=as_stock,
+        )
+        return {**shared, **own}
 
     def _split(self, text: str) -> tuple[str, str]:
         branch = str(self._opts.get(f"{self.role}_branch") or "master")
@@ -130,8 +160,8 @@ class Options:
     def _value(self, name: str) -> Any:
         if name in self._own:
             return self._own[name]
-        defaults = _DEFAULTS[self.role]
-        return self._opts.get(f"{self.role}_{name}", defaults[name]) if name in defaults else None
+        default = _DEFAULTS[self.role].get(name)
+        return self._opts.get(f"{self.role}_{name}", default) if name in self._global else default
 
     def text(self, name: str) -> str:
         value = self._value(name)
@@ -226,6 +256,7 @@ class Options:
             ssl_verify=self.flag("ssl_verify"),
             proxy=self.text("proxy") or None,
             known_hosts=[os.path.expanduser(file) for file in files],
+            remembered_hosts=os.path.join(opts.get("cachedir", ""), "hotpath", "known_hosts"),
             strict_host_keys=config.GIT_STRICT_HOST_KEYS.read(opts),
             depth=self.depth(),
             submodules=config.GIT_SUBMODULES.read(opts),
@@ -247,6 +278,17 @@ class Options:
                 # People paste the key itself here.
                 shown = "" if "PRIVATE KEY" in key else f" {key!r}"
                 self.refuse(f"its privkey{shown} is not a file")
+
+
+@functools.lru_cache(32)
+def _option_names(role: str, declared: Declared) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Return the options that a remote may set, and those that have a global value."""
+    overrides, own, shared = declared
+    # Stock cannot build a remote with no overrides, so such a caller gets all that the role has.
+    if not overrides:
+        overrides, own = tuple(_DEFAULTS[role]), (*_PER_REMOTE_ONLY[role], *own)
+    overrides += tuple(name for name in _DEFAULTS[role] if name in _ALWAYS)
+    return tuple(dict.fromkeys(overrides + own)), frozenset(overrides + shared)
 
 
 def _is_default(opts: config.Opts, role: str) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from saltext.hotpath import config
-from saltext.hotpath._git import scope
+from saltext.hotpath._git import Declared, scope
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
-from saltext.hotpath._git.remote import Fetched, update
+from saltext.hotpath._git.remote import Fetched, cache_folder, update
 from saltext.hotpath._git.role import CheckoutRole, remove_other_caches
 from saltext.hotpath._native import GitError, GitRemote, GitSnapshot
 
@@ -17,6 +18,15 @@ log = logging.getLogger(__name__)
 
 #: On-demand pillar uses remotes that are in no config, so their caches are kept for a while.
 _KEEP_UNCONFIGURED = 24 * 3600
+
+
+class Layout(NamedTuple):
+    """Which part of a commit goes where in a snapshot."""
+
+    root: str
+    mountpoint: str
+    #: Keeps equal snapshots apart, since Salt tells pillar remotes by their folders.
+    label: str
 
 
 class PillarRemote(CheckoutRemote):
@@ -41,28 +51,62 @@ class PillarRemote(CheckoutRemote):
         is_base = target == self.base or self.branch == "HEAD"
         return self.options.text("env") or ("base" if is_base else target)
 
-    def commit_key(self) -> tuple[str, str, str | None]:
-        return self.native.folder, self.get_checkout_target(), self.fallback
+    def _layout(self) -> Layout:
+        return Layout(self.root(), self.mountpoint(), f"{self.name} {self.options.text('env')}")
 
     def snapshot(self, compile_: scope.Compile, *, fetch: bool) -> GitSnapshot | None:
-        ref, key = self.get_checkout_target(), self.commit_key()
+        """Return the files of this remote's ref or, if they cannot be had, the last good ones."""
+        ref = self.get_checkout_target()
+        key = (self.native.folder, ref, self.fallback)
+        try:
+            snapshot = self._newest(compile_, key, fetch=fetch)
+        except (UnavailableError, GitError) as error:
+            found = compile_.commits.get(key)
+            snapshot = self._last_good(found.ref if found else ref, str(error))
+            if snapshot is None:
+                if isinstance(error, UnavailableError):
+                    raise
+                self.mend(error)
+                compile_.commits.pop(key, None)
+                snapshot = self._newest(compile_, key, fetch=False)
+        if snapshot is not None:
+            compile_.snapshots.append((self.id, snapshot))
+        return snapshot
+
+    def _newest(
+        self, compile_: scope.Compile, key: tuple[str, str, str | None], *, fetch: bool
+    ) -> GitSnapshot | None:
+        ref = self.get_checkout_target()
         configured = self.branch != "__env__" or ref in (self.base, self.all_saltenvs)
-        commit = compile_.commits.get(key) or self.commit(ref, configured=configured, fetch=fetch)
-        if commit is None:
+        found = compile_.commits.get(key) or self.resolve(ref, configured=configured, fetch=fetch)
+        if found is None:
             return None
-        compile_.commits[key] = commit
-        root = self.root()
-        label = f"{self.name} {self.options.text('env')}"
-        snapshot = self.native.snapshot(commit, root, self.mountpoint(), label)
+        compile_.commits[key] = found
+        snapshot = self.native.snapshot(found.ref, found.commit, self._layout())
         self.log_warnings()
         if snapshot is None:
-            log.error("Root path '%s' not present in git_pillar remote '%s'", root, self.id)
+            log.error("Root path '%s' not present in git_pillar remote '%s'", self.root(), self.id)
+        return snapshot
+
+    def _last_good(self, ref: str, error: str) -> GitSnapshot | None:
+        try:
+            snapshot = self.native.last_snapshot(ref, self._layout())
+        except UnicodeError:
+            return None
+        if snapshot is not None:
+            log.warning(
+                "git_pillar remote '%s' serves the last good commit of %r, which may be out of "
+                "date, since its newest cannot be checked out: %s",
+                *(self.id, ref, error),
+            )
         return snapshot
 
     def checkout(self, fetch_on_fail: bool = True) -> str | None:
         """The folder stays as it is until the next call, or for as long as this object lives."""
         try:
-            self._held = self.snapshot(scope.Compile(), fetch=fetch_on_fail)
+            self._held = self.snapshot(
+                scope.pillar_compile.get() or scope.Compile(), fetch=fetch_on_fail
+            )
         except (UnavailableError, GitError) as error:
             log.error("Failed to checkout git_pillar remote '%s': %s", self.id, error)
             return None
@@ -74,9 +118,13 @@ class GitPillar(CheckoutRole[PillarRemote]):
     remote_class = PillarRemote
 
     def __init__(
-        self, opts: config.Opts, entries: Iterable[object], cache_root: str | None
+        self,
+        opts: config.Opts,
+        entries: Iterable[object],
+        cache_root: str | None = None,
+        declared: Declared | None = None,
     ) -> None:
-        super().__init__(opts, entries, cache_root)
+        super().__init__(opts, entries, cache_root, declared)
         #: Each folder and its environment. They stay as they are for as long as this object lives.
         self.pillar_dirs: dict[str, str] = {}
         self.pillar_linked_dirs: list[str] = []
@@ -97,9 +145,7 @@ class GitPillar(CheckoutRole[PillarRemote]):
             try:
                 self._add(remote, compile_, fetch=fetch and remote not in new)
             except (UnavailableError, GitError) as error:
-                message = f"git_pillar remote '{remote.id}' has no commit to serve: {error}"
-                log.error("%s", message)
-                compile_.errors.append(message)
+                compile_.fail(f"git_pillar remote '{remote.id}' has no commit to serve: {error}")
 
     def fetch_remotes(self, remotes: object = None) -> bool:
         is_masterless = self.opts.get("__role") == "minion"
@@ -111,15 +157,10 @@ class GitPillar(CheckoutRole[PillarRemote]):
 
     def clear_old_remotes(self) -> bool:
         # The other git ext_pillars of the config have their caches here too.
-        return remove_other_caches(self.opts, self.role, self.remotes, _KEEP_UNCONFIGURED)
+        return remove_other_caches(self.cache, self.role, self.remotes, _KEEP_UNCONFIGURED)
 
     def _add(self, remote: PillarRemote, compile_: scope.Compile, *, fetch: bool) -> None:
-        try:
-            snapshot = remote.snapshot(compile_, fetch=fetch)
-        except GitError as error:
-            remote.mend(error)
-            compile_.commits.pop(remote.commit_key(), None)
-            snapshot = remote.snapshot(compile_, fetch=False)
+        snapshot = remote.snapshot(compile_, fetch=fetch)
         if snapshot is not None:
             self._snapshots.append(snapshot)
             self.pillar_dirs[snapshot.path] = remote.pillarenv()
@@ -138,7 +179,7 @@ def configured_blocks(opts: config.Opts) -> list[list[object]]:
 def update_on_schedule(opts: config.Opts, pillars: Iterable[GitPillar]) -> None:
     """Update the remotes of all of a master's git ``ext_pillar`` entries, side by side."""
     remotes = [remote for pillar in pillars for remote in pillar.remotes]
-    remove_other_caches(opts, GitPillar.role, remotes, _KEEP_UNCONFIGURED)
+    remove_other_caches(cache_folder(opts), GitPillar.role, remotes, _KEEP_UNCONFIGURED)
     update(opts, remotes, "due")
 
 
@@ -147,7 +188,7 @@ def update_on_request(opts: config.Opts, branch: object, repo: object) -> dict[s
     remotes = [
         remote
         for entry in configured_blocks(opts)
-        for remote in GitPillar(opts, entry, None).remotes
+        for remote in GitPillar(opts, entry).remotes
         if branch in (None, remote.branch) and repo in (None, remote.url, remote.name)
     ]
     return update(opts, remotes, "requested")

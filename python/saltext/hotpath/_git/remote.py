@@ -17,7 +17,7 @@ import salt.utils.platform
 from salt.exceptions import GitLockError
 
 from saltext.hotpath import _alerts, _log, config
-from saltext.hotpath._git import NAME, scope
+from saltext.hotpath._git import NAME, NeedsStockError, scope
 from saltext.hotpath._git.options import Options, tidy_path
 from saltext.hotpath._native import GitLock, GitLockHolder, GitRemote, GitReport, GitUpdates
 
@@ -36,7 +36,7 @@ def cache_folder(opts: config.Opts) -> str:
 class Remote:
     provider = NAME
 
-    def __init__(self, opts: config.Opts, options: Options) -> None:
+    def __init__(self, opts: config.Opts, options: Options, cache: str | None = None) -> None:
         self.opts = opts
         self.options = options
         self.role = options.role
@@ -51,7 +51,17 @@ class Remote:
         self.ref_types = options.ref_types()
         self.connection = options.connection()
         self.refspecs, self.ssl_verify = self.connection.refspecs, self.connection.ssl_verify
-        self.native = GitRemote(cache_folder(opts), self.role, self.identity(), self.connection)
+        self.native = GitRemote(
+            cache or cache_folder(opts), self.role, self.identity(), self.connection
+        )
+
+    def expose_options(self) -> None:
+        """Make each option an attribute, as it is on a stock remote."""
+        if taken := [name for name in self.options.extras() if hasattr(self, name)]:
+            raise NeedsStockError(f"its option '{taken[0]}' is the name of an attribute of ours")
+        for name, value in self.options.attributes().items():
+            if not hasattr(self, name):
+                setattr(self, name, value)
 
     def identity(self) -> str:
         """Return what tells this remote's cache from others. A new password keeps the cache."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 from saltext.hotpath import config
-from saltext.hotpath._git import NAME
+from saltext.hotpath._git import NAME, Declared
 from saltext.hotpath._git.checkout import CheckoutRemote
 from saltext.hotpath._git.options import Options
 from saltext.hotpath._git.remote import Messages, Remote, cache_folder, update, updating
@@ -28,16 +28,35 @@ class Role(abc.ABC, Generic[R]):
     remote_class: type[R]
 
     def __init__(
-        self, opts: config.Opts, entries: Iterable[object], cache_root: str | None
+        self,
+        opts: config.Opts,
+        entries: Iterable[object],
+        cache_root: str | None = None,
+        declared: Declared | None = None,
     ) -> None:
         self.opts = opts
         #: Stock's cache, and where winrepo's checkouts go.
         self.cache_root = cache_root or os.path.join(opts["cachedir"], self.role)
-        self.init_remotes(entries)
+        self.cache = self._cache_folder()
+        self.init_remotes(entries, *(declared or ()))
 
-    def init_remotes(self, remotes: Iterable[object], *_args: object, **_kwargs: object) -> None:
-        opts = self.opts
-        self.remotes = [self.remote_class(opts, Options(self.role, opts, it)) for it in remotes]
+    def _cache_folder(self) -> str:
+        """A caller with a `cache_root` of its own must not share, or clear, the master's cache."""
+        usual = os.path.join(self.opts["cachedir"], self.role)
+        if os.path.normpath(self.cache_root) == os.path.normpath(usual):
+            return cache_folder(self.opts)
+        return os.path.join(self.cache_root, "hotpath")
+
+    def init_remotes(
+        self, remotes: Iterable[object], *args: Iterable[str], **kwargs: Iterable[str]
+    ) -> None:
+        opts, declared = self.opts, Declared.of(*args, **kwargs)
+        self.remotes = [
+            self.remote_class(opts, Options(self.role, opts, it, declared), self.cache)
+            for it in remotes
+        ]
+        for remote in self.remotes:
+            remote.expose_options()
         self._refuse_namesakes()
         clones = ((it, it.newer_stock_clone(self.cache_root)) for it in self.remotes)
         for _ in updating(opts, [(it, f"import {clone}") for it, clone in clones if clone]):
@@ -90,7 +109,7 @@ class Role(abc.ABC, Generic[R]):
         """Stock's cache goes too, or ours would be filled from it again."""
         errors = []
         stock_lists = os.path.join(self.opts["cachedir"], "file_lists", self.role)
-        ours = GitRemote.role_folder(cache_folder(self.opts), self.role)
+        ours = GitRemote.role_folder(self.cache, self.role)
         for folder in (self.cache_root, stock_lists, ours):
             try:
                 shutil.rmtree(folder)
@@ -110,10 +129,10 @@ class CheckoutRole(Role[C]):
 
 
 def remove_other_caches(
-    opts: config.Opts, role: str, remotes: Iterable[Remote], idle_for: float = 0
+    top: str, role: str, remotes: Iterable[Remote], idle_for: float = 0
 ) -> bool:
     """Remove the caches of remotes that are no longer configured, and say if there were any."""
-    folder = GitRemote.role_folder(cache_folder(opts), role)
+    folder = GitRemote.role_folder(top, role)
     found = {os.path.join(folder, it) for it in os.listdir(folder)} if os.path.isdir(folder) else ()
     removed = False
     for cache in set(found) - {remote.native.folder for remote in remotes}:

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from saltext.hotpath._git.checkout import Resolved
+    from saltext.hotpath._native import GitSnapshot
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -25,7 +32,22 @@ class Compile:
     def __init__(self) -> None:
         self.errors: list[str] = []
         #: The commit that each cache's ref stood for when the compile first asked.
-        self.commits: dict[tuple[str, str, str | None], str] = {}
+        self.commits: dict[tuple[str, str, str | None], Resolved] = {}
+        #: Each snapshot that the compile has been given, and the id of its remote.
+        self.snapshots: list[tuple[str, GitSnapshot]] = []
+
+    def check_snapshots(self) -> None:
+        """Salt takes a missing top file for an empty pillar, so damage must be looked for."""
+        for remote, snapshot in self.snapshots:
+            if path := snapshot.damage():
+                self.fail(
+                    f"git_pillar remote '{remote}' may be incomplete: "
+                    f"{path} was removed or changed during the compile"
+                )
+
+    def fail(self, message: str) -> None:
+        log.error("%s", message)
+        self.errors.append(message)
 
 
 pillar_compile: ContextVar[Compile | None] = ContextVar("pillar_compile", default=None)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from saltext.hotpath import config
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.options import Options
+from saltext.hotpath._git.remote import cache_folder
 from saltext.hotpath._git.role import CheckoutRole, remove_other_caches
 from saltext.hotpath._native import GitError
 
@@ -22,10 +23,10 @@ _KEEP_UNUSED = 30 * 24 * 3600
 class PackageRemote(CheckoutRemote):
     name: str
     #: Where it is checked out. Its role says.
-    target: str
+    target = ""
 
-    def __init__(self, opts: config.Opts, options: Options) -> None:
-        super().__init__(opts, options)
+    def __init__(self, opts: config.Opts, options: Options, cache: str | None = None) -> None:
+        super().__init__(opts, options, cache)
         last = self.url.rstrip("/").rsplit("/", 1)[-1]
         self.name = self.name or (last[:-4] if last.lower().endswith(".git") else last)
         if {"", ".", ".."} & set(self.name.split("/")):
@@ -33,10 +34,10 @@ class PackageRemote(CheckoutRemote):
 
     def checkout(self, fetch_on_fail: bool = True) -> str | None:
         try:
-            commit = self.commit(self.branch, configured=True, fetch=fetch_on_fail)
-            if commit is None:
+            found = self.resolve(self.branch, configured=True, fetch=fetch_on_fail)
+            if found is None:
                 return None
-            self.native.export(commit, self.target)
+            self.native.export(found.commit, self.target)
         except (UnavailableError, GitError) as error:
             log.error("Failed to checkout winrepo remote '%s': %s", self.id, error)
             return None
@@ -48,8 +49,14 @@ class WinRepo(CheckoutRole[PackageRemote]):
     role = "winrepo"
     remote_class = PackageRemote
 
-    def init_remotes(self, remotes: Iterable[object], *_args: object, **_kwargs: object) -> None:
-        super().init_remotes(remotes)
+    def _cache_folder(self) -> str:
+        """Its `cache_root` is served to minions, so the cache stays out of it."""
+        return cache_folder(self.opts)
+
+    def init_remotes(
+        self, remotes: Iterable[object], *args: Iterable[str], **kwargs: Iterable[str]
+    ) -> None:
+        super().init_remotes(remotes, *args, **kwargs)
         self.winrepo_dirs: dict[str, str] = {}
         self._has_fetched = False
         for remote in self.remotes:
@@ -65,7 +72,7 @@ class WinRepo(CheckoutRole[PackageRemote]):
 
     def clear_old_remotes(self) -> bool:
         """Remove each folder of the winrepo directory that is no remote's, as ``clean`` asks."""
-        remove_other_caches(self.opts, self.role, self.remotes, _KEEP_UNUSED)
+        remove_other_caches(self.cache, self.role, self.remotes, _KEEP_UNUSED)
         kept = {"hash", "refs", "links", "work", *(it.name.split("/")[0] for it in self.remotes)}
         names = os.listdir(self.cache_root) if os.path.isdir(self.cache_root) else []
         paths = (os.path.join(self.cache_root, name) for name in names if name not in kept)

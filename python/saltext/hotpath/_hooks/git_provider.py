@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _git
+from saltext.hotpath import _git, _log
 from saltext.hotpath._hooks._shape import require
 
 _START = ("opts", "remotes", "per_remote_overrides", "per_remote_only")
@@ -50,8 +51,10 @@ def _divert(
         # A subclass, or a caller with providers of its own, relies on stock's insides.
         is_plain = cls is kind and "opts" in given and given.get("git_providers") is None
         if is_plain and _git.serves(kind.role, given["opts"]):
-            remotes = given.get("remotes") if given.get("init_remotes", True) else None
-            return ours(given["opts"], remotes, given.get("cache_root"))
+            try:
+                return ours(given)
+            except _git.NeedsStockError as error:
+                _log.warning_once(f"A {kind.role} remote is left to stock's provider: {error}")
         return stock(cls, *args, **kwargs)
 
     kind.__new__ = staticmethod(new if stock is _blank else functools.wraps(stock)(new))
@@ -60,18 +63,24 @@ def _divert(
 def _remember_last(kind: Any) -> None:
     """The backend asks for a ``GitFS`` twice in each request, always with the same objects."""
     choose = kind.__new__
-    last: tuple[object, object, object] | None = None
+    last: tuple[object, object, object, object] | None = None
 
     @functools.wraps(choose)
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         nonlocal last
         is_usual = cls is kind and len(args) == 2 and kwargs.keys() == _BACKEND_KEYWORDS
         is_usual = is_usual and kwargs["init_remotes"]
-        if is_usual and (known := last) and known[0] is args[0] and known[1] is args[1]:
-            return known[2]
+        if (
+            is_usual
+            and (known := last)
+            and known[0] is args[0]
+            and known[1] is args[1]
+            and known[2] == kwargs
+        ):
+            return known[3]
         made = choose(cls, *args, **kwargs)
         if is_usual and not isinstance(made, kind):
-            last = (args[0], args[1], made)
+            last = (args[0], args[1], kwargs, made)
         return made
 
     kind.__new__ = staticmethod(new)
@@ -86,12 +95,23 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"{_git.__name__}.{name}")
 
 
-def _gitfs(opts: Any, remotes: Any, cache_root: str | None) -> Any:
-    return _module("fileserver").instances.get(opts, remotes, cache_root)
+def _gitfs(given: dict[str, Any]) -> Any:
+    if not given.get("init_remotes", True):
+        # Its caller may give it remotes later, so it is not shared.
+        return _plain("fileserver", "GitFS", given)
+    return _module("fileserver").instances.get(*_arguments(given))
 
 
-def _plain(module: str, name: str, opts: Any, remotes: Any, cache_root: str | None) -> Any:
-    return getattr(_module(module), name)(opts, remotes or (), cache_root)
+def _plain(module: str, name: str, given: dict[str, Any]) -> Any:
+    return getattr(_module(module), name)(*_arguments(given))
+
+
+def _arguments(given: dict[str, Any]) -> tuple[Any, Any, str | None, _git.Declared]:
+    """Turn the arguments of stock's constructors into those of ours."""
+    remotes = given.get("remotes") if given.get("init_remotes", True) else None
+    declared = _git.Declared.of(**{it: given[it] for it in _git.Declared._fields if it in given})
+    cache_root = given.get("cache_root")
+    return given["opts"], remotes or (), cache_root and os.fspath(cache_root), declared
 
 
 def _choosing_for_itself(stock: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -10,6 +10,7 @@ from saltext.hotpath._broker.queue import Settings
 from saltext.hotpath._broker.report import Statistics
 from saltext.hotpath._git.fileserver import Layer
 from saltext.hotpath._git.options import Connection
+from saltext.hotpath._git.pillar import Layout
 
 __all__ = [
     "GitError",
@@ -83,11 +84,16 @@ class Watcher:
     def tick(self, turn: Literal["waiting", "due", "state_run"]) -> list[str]:
         """Catch up with every change so far, within a second. Return warnings for the log."""
 
-    def take(self, share: int, limit: int, overhead: int) -> tuple[list[dict[str, Any]], int]:
-        """Return the oldest due events and their cost: about `share` bytes, and at most `limit`."""
+    def take(
+        self, share: int, limit: int, max_event: int, overhead: int
+    ) -> tuple[list[dict[str, Any]], int]:
+        """Return the oldest due events and their cost: about `share` bytes, and at most `limit`.
+
+        An event that would cost more than `max_event` is cut down, with a warning at the next tick.
+        """
 
     def figures(self) -> dict[str, int]:
-        """Return ``watches``, ``backlog``, and the counts of ``overflows`` and ``limit_hits``."""
+        """Return the beacon's numbers in the status, such as ``watches``. ``stalled`` is 0 or 1."""
 
     def close(self) -> None:
         """End the thread and give the instance back."""
@@ -209,8 +215,13 @@ class GitRemote:
         """Resolve a name. Only a `configured` one may be ``HEAD`` or like ``origin/main``."""
     def may_hide(self, name: str, ref_types: list[str]) -> bool:
         """Return whether `name` may be the id of a commit that lies beyond the cache's depth."""
-    def snapshot(self, commit: str, root: str, mountpoint: str, label: str) -> GitSnapshot | None:
-        """Return the commit's `root` as real files, unless it has no such folder."""
+    def snapshot(self, reference: str, commit: str, layout: Layout) -> GitSnapshot | None:
+        """Return the commit's root as real files, unless it has no such folder.
+
+        It waits for up to 20 seconds if another process is writing the same files.
+        """
+    def last_snapshot(self, reference: str, layout: Layout) -> GitSnapshot | None:
+        """Return what `snapshot` last returned for `reference`. This needs no free space."""
     def export(self, commit: str, target: str) -> None:
         """Make `target` a checkout of the commit, in one step."""
     def chunk(self, blob: str, offset: int, length: int) -> bytes: ...
@@ -242,6 +253,8 @@ class GitSnapshot:
 
     @property
     def path(self) -> str: ...
+    def damage(self) -> str | None:
+        """Return the first path that is no longer as it was written, if there is one."""
 
 @final
 class GitSaltenv:

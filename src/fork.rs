@@ -10,19 +10,23 @@
 //!
 //! A child also closes every socket, eventfd and epoll instance that a linked-in library opened,
 //! the standard library included. So whatever owns one must be out of a child's reach too.
+//!
+//! A fork never waits for a file to be opened or closed: on a hung filesystem that has no end.
 #![allow(unsafe_code)]
 
+mod descriptor;
 mod libraries;
 mod mutexes;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io;
-use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+pub use descriptor::PrivateFd;
 pub use mutexes::guard_library_locks;
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
@@ -30,11 +34,21 @@ type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 /// How many forks lie between this process and the first. Unlike a pid, it is never reused.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// What a child must close. No fork happens while this is locked.
+/// How many forks this process has begun. It changes only while [`DESCRIPTORS`] is locked.
+static FORK_COUNT: AtomicU64 = AtomicU64::new(0);
+
+/// What a child must close. No fork happens while this is locked, so its holder must not block.
 static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
+/// What the forking thread has locked, so that the child finds none of it half changed.
+struct ForkGuards {
+    threads: mutexes::Threads,
+    descriptors: [Descriptors; 2],
+}
+
 thread_local! {
-    static HELD_ACROSS_FORK: Cell<Option<[Descriptors; 2]>> = const { Cell::new(None) };
+    // With a destructor, this would panic in a fork that an exit handler makes.
+    static GUARDS: Cell<Option<ManuallyDrop<ForkGuards>>> = const { Cell::new(None) };
 }
 
 /// Locks a mutex whether or not a holder panicked: that panic has been reported already.
@@ -42,23 +56,29 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+// A panic in one of these three handlers would abort the process, so they call nothing that can.
 extern "C" fn before_fork() {
     // First, since the holder of a library's lock may need to close a descriptor.
-    mutexes::before_fork();
-    HELD_ACROSS_FORK.set(Some([lock(&DESCRIPTORS), lock(&libraries::DESCRIPTORS)]));
+    let threads = mutexes::before_fork();
+    let descriptors = [lock(&DESCRIPTORS), lock(&libraries::DESCRIPTORS)];
+    FORK_COUNT.fetch_add(1, Ordering::Relaxed);
+    GUARDS.set(Some(ManuallyDrop::new(ForkGuards {
+        threads,
+        descriptors,
+    })));
 }
 
 extern "C" fn after_fork_in_parent() {
-    HELD_ACROSS_FORK.take();
+    drop(GUARDS.take().map(ManuallyDrop::into_inner));
     mutexes::after_fork_in_parent();
 }
 
 extern "C" fn after_fork_in_child() {
-    mutexes::after_fork_in_child();
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    if let Some(held) = HELD_ACROSS_FORK.take() {
+    if let Some(guards) = GUARDS.take().map(ManuallyDrop::into_inner) {
+        mutexes::after_fork_in_child(&guards.threads);
         // Both locks are released here, because `close` takes the second.
-        let [ours, theirs] = held.map(|mut descriptors| std::mem::take(&mut *descriptors));
+        let [ours, theirs] = guards.descriptors.map(|mut set| std::mem::take(&mut *set));
         for &descriptor in ours.union(&theirs) {
             // SAFETY: its owner belongs to an earlier generation, so it is never used or dropped.
             unsafe { libc::close(descriptor) };
@@ -68,29 +88,34 @@ extern "C" fn after_fork_in_child() {
 
 /// Registers the fork handlers. First use does too, but a fork in the midst of that would leave
 /// the child waiting for it to finish. So call this while no other thread can fork.
-pub fn prepare() {
-    static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| {
-        // SAFETY: the handlers are plain functions, and Python never unloads an extension.
-        let status = unsafe {
-            libc::pthread_atfork(
-                Some(before_fork),
-                Some(after_fork_in_parent),
-                Some(after_fork_in_child),
-            )
-        };
-        assert_eq!(status, 0, "no memory to register fork handlers");
-    });
+pub fn prepare() -> io::Result<()> {
+    match register_handlers() {
+        0 => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno)),
+    }
+}
+
+/// Returns the status of `pthread_atfork`, which fails only for lack of memory.
+fn register_handlers() -> i32 {
+    static STATUS: OnceLock<i32> = OnceLock::new();
+    // SAFETY: the handlers are plain functions, and Python never unloads an extension.
+    *STATUS.get_or_init(|| unsafe {
+        libc::pthread_atfork(
+            Some(before_fork),
+            Some(after_fork_in_parent),
+            Some(after_fork_in_child),
+        )
+    })
 }
 
 fn generation() -> u64 {
-    prepare();
+    register_handlers();
     GENERATION.load(Ordering::Relaxed)
 }
 
 /// Keeps every thread from forking until the result is dropped.
 fn hold_forks() -> Descriptors {
-    prepare();
+    register_handlers();
     lock(&DESCRIPTORS)
 }
 
@@ -133,48 +158,6 @@ impl<T> Drop for ProcessLocal<T> {
     }
 }
 
-/// The owner of a descriptor that no forked child keeps open.
-///
-/// Using one in a child panics, so keep it inside a [`ProcessLocal`] or a [`PerProcess`].
-#[derive(Debug)]
-pub struct PrivateFd<T: AsFd>(ProcessLocal<T>);
-
-impl<T: AsFd> PrivateFd<T> {
-    /// Runs `open` with forks held off, so that no child inherits the descriptor unnoticed.
-    pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let mut descriptors = hold_forks();
-        let owner = open()?;
-        descriptors.insert(owner.as_fd().as_raw_fd());
-        Ok(Self(ProcessLocal::new(owner)))
-    }
-}
-
-const INHERITED: &str = "a forked child used its parent's descriptor";
-
-impl<T: AsFd> Deref for PrivateFd<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.0.get().expect(INHERITED)
-    }
-}
-
-impl<T: AsFd> DerefMut for PrivateFd<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        self.0.get_mut().expect(INHERITED)
-    }
-}
-
-impl<T: AsFd> Drop for PrivateFd<T> {
-    fn drop(&mut self) {
-        if let Some(owner) = self.0.get() {
-            let mut descriptors = hold_forks();
-            descriptors.remove(&owner.as_fd().as_raw_fd());
-            self.0.value = None;
-        }
-    }
-}
-
 /// A `static` that each process makes on first use and keeps until it exits.
 #[derive(Debug)]
 pub struct PerProcess<T: 'static>(Mutex<Option<ProcessLocal<&'static T>>>);
@@ -185,7 +168,8 @@ impl<T> PerProcess<T> {
         Self(Mutex::new(None))
     }
 
-    /// This process's value. Forks are held off during `init`, so it must not open a [`PrivateFd`].
+    /// This process's value. Forks are held off during `init`, so it must neither block nor open
+    /// a [`PrivateFd`].
     pub fn get_or_init(&self, init: impl FnOnce() -> T) -> &'static T {
         // A child must not inherit the slot locked.
         let _no_forks = hold_forks();
@@ -217,7 +201,6 @@ pub(crate) fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, File};
     use std::sync::Arc;
 
     use super::*;
@@ -233,21 +216,6 @@ mod tests {
             hidden && Arc::strong_count(&shared) == 2
         }));
         assert_eq!(Arc::strong_count(&shared), 1);
-    }
-
-    #[test]
-    fn a_private_descriptor_is_closed_in_the_child_alone() {
-        let private = PrivateFd::open(|| File::open("/dev/null")).unwrap();
-        let link = format!("/proc/self/fd/{}", private.as_raw_fd());
-        assert!(holds_in_child(|| fs::read_link(&link).is_err()));
-        assert!(fs::read_link(&link).is_ok());
-    }
-
-    #[test]
-    fn a_reused_descriptor_number_stays_open_in_the_child() {
-        drop(PrivateFd::open(|| File::open("/dev/null")).unwrap());
-        let plain = File::open("/dev/null").unwrap();
-        assert!(holds_in_child(|| plain.metadata().is_ok()));
     }
 
     #[test]

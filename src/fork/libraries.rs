@@ -3,13 +3,15 @@
 //! libzmq opens its connections on a thread of its own and never hands them out, so they cannot be
 //! [`PrivateFd`](super::PrivateFd)s. Instead `build.rs` has the linker route the calls below
 //! through this file. That covers what is linked into this library and nothing else in the process.
+//!
+//! None of the calls that keep a fork waiting here can block, and nothing here can panic.
 
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_uint};
 use std::os::fd::RawFd;
 use std::sync::Mutex;
 
-use super::{Descriptors, lock, prepare};
+use super::{Descriptors, lock, register_handlers};
 
 /// What a child must close. Where both are locked, `super::DESCRIPTORS` comes first.
 pub(super) static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
@@ -25,7 +27,7 @@ unsafe extern "C" {
 std::arch::global_asm!(".hidden __wrap_socket, __wrap_eventfd, __wrap_epoll_create1, __wrap_close");
 
 fn hold_forks() -> Descriptors {
-    prepare();
+    register_handlers();
     lock(&DESCRIPTORS)
 }
 

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
@@ -23,9 +23,9 @@ static HOME: OnceLock<PathBuf> = OnceLock::new();
 /// looks for `.ssh/known_hosts` to choose which of a host's keys to ask for.
 pub fn init(home: &Path) {
     HOME.get_or_init(|| {
-        init_leaving_the_environment_alone();
         let path = CString::new(home.as_os_str().as_bytes()).unwrap_or_default();
         // As in git, what comes in is verified and what is read back relies on zlib's checksum.
+        // Like any first call of git2, this also initialises libgit2.
         opts::strict_hash_verification(false);
         // SAFETY: nothing else uses this copy of libgit2 until we return, and it copies the path.
         unsafe {
@@ -50,24 +50,15 @@ pub fn home() -> &'static Path {
     HOME.get().expect("every Remote calls init")
 }
 
-/// git2 points these variables at the system's certificates, where Salt's commands would inherit
-/// them, and libgit2 then parses them all. Few processes need them: see [`load_certificates`].
-fn init_leaving_the_environment_alone() {
-    let names = ["SSL_CERT_FILE", "SSL_CERT_DIR"];
-    let before = names.map(|name| (name, env::var_os(name)));
-    // SAFETY: none of our threads runs git yet, and the caller's GIL keeps Python's threads away.
-    unsafe {
-        for name in names {
-            env::set_var(name, "/dev/null");
-        }
-        opts::enable_caching(true);
-        for (name, value) in before {
-            match value {
-                Some(value) => env::set_var(name, value),
-                None => env::remove_var(name),
-            }
-        }
-    }
+// If it were exported, another library's wrapper could take its place.
+std::arch::global_asm!(".hidden __wrap_SSL_CTX_set_default_verify_paths");
+
+/// Takes the place of the call by which libgit2 parses every trusted certificate as it starts
+/// (see `build.rs`). Few processes need them, and those call [`load_certificates`].
+#[unsafe(no_mangle)]
+extern "C" fn __wrap_SSL_CTX_set_default_verify_paths(_context: *mut c_void) -> c_int {
+    const SUCCESS: c_int = 1;
+    SUCCESS
 }
 
 /// Trusts the system's certificate authorities, or those of `SSL_CERT_FILE` and `SSL_CERT_DIR`.

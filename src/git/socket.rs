@@ -9,6 +9,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
@@ -18,6 +19,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::link::{Link, Socket};
+use crate::libraries::describe_panic;
 
 /// How long one of a host's addresses may take while others are still to be tried.
 const NEXT_ADDRESS_AFTER: Duration = Duration::from_secs(5);
@@ -74,7 +76,7 @@ fn dial(address: SocketAddr, link: &Link, patience: Option<Duration>) -> io::Res
     };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let create = || Ok(net::socket_with(family, SocketType::STREAM, flags, None)?.into());
-    let socket = Arc::new(Socket::open(create)?);
+    let socket = Arc::new(Socket::create(create)?);
     match net::connect(&**socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS) => {}
         Err(errno) => return Err(errno.into()),
@@ -100,7 +102,8 @@ fn dial(address: SocketAddr, link: &Link, patience: Option<Duration>) -> io::Res
 }
 
 /// libgit2's `git_stream`, and then the three fields of its private `git_socket_stream`, since its
-/// SSH transport reads the descriptor from there. Fetching over SSH tests that they still agree.
+/// SSH transport reads the descriptor from there. `build.rs` refuses any other release of libgit2
+/// than the one with which this was compared.
 #[repr(C)]
 struct Stream {
     version: c_int,
@@ -148,75 +151,127 @@ unsafe extern "C" fn init(
     host: *const c_char,
     port: *const c_char,
 ) -> c_int {
-    // SAFETY: libgit2 passes two C strings.
-    let [host, port] = [host, port].map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy());
-    let stream = Box::new(Stream {
-        version: 1,
-        flags: 0,
-        timeouts: [0; 2],
-        connect,
-        certificate_and_set_proxy: [ptr::null(); 2],
-        read,
-        write,
-        close,
-        free,
-        host_and_port: [ptr::null(); 2],
-        descriptor: -1,
-        peer: (host.into_owned(), port.parse().unwrap_or(0)),
-        socket: None,
-    });
-    // SAFETY: `out` is where libgit2 wants the stream, which it hands back to `free`.
-    unsafe { out.write(Box::into_raw(stream)) };
-    0
+    callback(|| {
+        // SAFETY: libgit2 passes two C strings.
+        let [host, port] = [host, port].map(|text| unsafe { CStr::from_ptr(text) });
+        let port = port.to_string_lossy().parse().unwrap_or(0);
+        let stream = Box::new(Stream::new(host.to_string_lossy().into_owned(), port));
+        // SAFETY: `out` is where libgit2 wants the stream, which it hands back to `free`.
+        unsafe { out.write(Box::into_raw(stream)) };
+        Ok(0)
+    })
+}
+
+impl Stream {
+    fn new(host: String, port: u16) -> Self {
+        Self {
+            version: 1,
+            flags: 0,
+            timeouts: [0; 2],
+            connect,
+            certificate_and_set_proxy: [ptr::null(); 2],
+            read,
+            write,
+            close,
+            free,
+            host_and_port: [ptr::null(); 2],
+            descriptor: -1,
+            peer: (host, port),
+            socket: None,
+        }
+    }
+
+    fn connected(&self) -> io::Result<&TcpStream> {
+        Ok(self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?)
+    }
 }
 
 extern "C" fn connect(stream: &mut Stream) -> c_int {
-    match open(&stream.peer.0, stream.peer.1) {
-        Ok(socket) => {
-            stream.descriptor = socket.as_raw_fd();
-            stream.socket = Some(socket);
-            0
-        }
-        Err(error) => {
-            set_error(&error);
-            -1
-        }
-    }
+    callback(|| {
+        let socket = open(&stream.peer.0, stream.peer.1)?;
+        stream.descriptor = socket.as_raw_fd();
+        stream.socket = Some(socket);
+        Ok(0)
+    })
 }
 
 unsafe extern "C" fn read(stream: &mut Stream, buffer: *mut u8, length: usize) -> isize {
-    // SAFETY: libgit2 lends us `length` bytes, which we only write.
-    let buffer = unsafe { slice::from_raw_parts_mut(buffer, length) };
-    transfer(stream, |mut socket| socket.read(buffer))
+    callback(|| {
+        // SAFETY: libgit2 lends us `length` bytes, which we only write.
+        let buffer = unsafe { slice::from_raw_parts_mut(buffer, length) };
+        Ok(stream.connected()?.read(buffer)?.cast_signed())
+    })
 }
 
 unsafe extern "C" fn write(stream: &mut Stream, data: *const u8, length: usize, _: c_int) -> isize {
-    // SAFETY: libgit2 lends us `length` bytes.
-    let data = unsafe { slice::from_raw_parts(data, length) };
-    transfer(stream, |it| Ok(net::send(it, data, SendFlags::NOSIGNAL)?))
+    callback(|| {
+        // SAFETY: libgit2 lends us `length` bytes.
+        let data = unsafe { slice::from_raw_parts(data, length) };
+        Ok(net::send(stream.connected()?, data, SendFlags::NOSIGNAL)?.cast_signed())
+    })
 }
 
 extern "C" fn close(stream: &mut Stream) -> c_int {
-    (stream.descriptor, stream.socket) = (-1, None);
-    0
+    callback(|| {
+        (stream.descriptor, stream.socket) = (-1, None);
+        Ok(0)
+    })
 }
 
-extern "C" fn free(_stream: Option<Box<Stream>>) {}
-
-fn transfer(stream: &Stream, work: impl FnOnce(&TcpStream) -> io::Result<usize>) -> isize {
-    let socket = stream.socket.as_ref().ok_or(io::ErrorKind::NotConnected);
-    match socket.map_err(Into::into).and_then(|socket| work(socket)) {
-        Ok(length) => length.cast_signed(),
-        Err(error) => {
-            set_error(&error);
-            -1
-        }
-    }
+extern "C" fn free(stream: Option<Box<Stream>>) {
+    callback::<c_int>(|| {
+        drop(stream);
+        Ok(0)
+    });
 }
 
-fn set_error(error: &io::Error) {
-    let message = CString::new(error.to_string()).unwrap_or_default();
+/// Runs the body of a function that libgit2 calls. An error or a panic becomes libgit2's last
+/// error and the result -1, since a panic that reached C would abort the process.
+fn callback<T: From<i8>>(body: impl FnOnce() -> io::Result<T>) -> T {
+    let message = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(result)) => return result,
+        Ok(Err(error)) => error.to_string(),
+        Err(panic) => describe_panic(&*panic),
+    };
+    let message = CString::new(message).unwrap_or_default();
     let class = libgit2_sys::GIT_ERROR_NET.cast_signed();
     // SAFETY: libgit2 copies the string.
     unsafe { libgit2_sys::git_error_set_str(class, message.as_ptr()) };
+    T::from(-1)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+    use crate::fork::holds_in_child;
+
+    #[test]
+    fn a_panic_in_a_callback_is_an_error_of_libgit2() {
+        libgit2_sys::init();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stream = Stream::new("127.0.0.1".into(), listener.local_addr().unwrap().port());
+        use_route(Route {
+            link: Arc::default(),
+            via: None,
+        });
+        assert_eq!(connect(&mut stream), 0);
+
+        // A child that uses its parent's socket panics.
+        assert!(holds_in_child(|| {
+            let mut byte = 0;
+            // SAFETY: `byte` is one byte long.
+            let results = unsafe {
+                [
+                    read(&mut stream, &raw mut byte, 1),
+                    write(&mut stream, &raw const byte, 1, 0),
+                ]
+            };
+            results == [-1; 2] && git2::Error::last_error(-1).message().contains("a bug in")
+        }));
+
+        // So does a second borrow of the route.
+        assert_eq!(ROUTE.with_borrow_mut(|_| connect(&mut stream)), -1);
+    }
 }

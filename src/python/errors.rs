@@ -6,6 +6,8 @@ use pyo3::create_exception;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
+use crate::libraries::describe_panic;
+
 create_exception!(saltext.hotpath._native, InternalError, PyRuntimeError);
 
 /// Runs the body of a binding, turning a panic into `InternalError`.
@@ -13,14 +15,8 @@ create_exception!(saltext.hotpath._native, InternalError, PyRuntimeError);
 /// `PyO3`'s own `PanicException` is a `BaseException`: it would pass Salt's handlers and end the
 /// daemon.
 pub fn guarded<T>(body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
-        let message = (payload.downcast_ref::<String>().map(String::as_str))
-            .or_else(|| payload.downcast_ref::<&str>().copied())
-            .unwrap_or("no message");
-        Err(InternalError::new_err(format!(
-            "a bug in saltext-hotpath: {message}"
-        )))
-    })
+    catch_unwind(AssertUnwindSafe(body))
+        .unwrap_or_else(|panic| Err(InternalError::new_err(describe_panic(&*panic))))
 }
 
 /// Lets the tests see what a panic does in the wheel that is shipped.

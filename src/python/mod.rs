@@ -19,7 +19,7 @@ fn library_versions() -> BTreeMap<&'static str, String> {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::fork::prepare();
+    crate::fork::prepare()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(library_versions, module)?)?;
     broker::register(module)?;

@@ -305,6 +305,21 @@ def test_the_system_trust_store_and_git_config_apply(scratch, repo, bundle):
     assert done.stdout == "b'1'\n", done.stderr
 
 
+def test_certificates_are_not_read_until_a_remote_needs_them(scratch, repo):
+    """To open this FIFO would block for good."""
+    os.mkfifo(scratch / "fifo")
+    program = f"""
+import os, pathlib, subprocess
+from tests.support.git_provider import Files
+os.environ.pop("SSL_CERT_DIR", None)
+os.environ["SSL_CERT_FILE"] = {str(scratch / "fifo")!r}
+print(Files(pathlib.Path({str(scratch)!r}), [{repo.url!r}]).read("a"), flush=True)
+subprocess.run(["sh", "-c", "echo $SSL_CERT_FILE $SSL_CERT_DIR"])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120)
+    assert printed.split() == ["b'1'", str(scratch / "fifo")]
+
+
 def add_submodule(repo, path, url, commit):
     for key, value in (("path", path), ("url", url)):
         repo.git("config", "--file=.gitmodules", f"submodule.{path}.{key}", value)

@@ -18,3 +18,11 @@ def test_the_c_libraries_are_linked_in():
     needed = subprocess.check_output(["ldd", _native.__file__], text=True)
     assert "libc.so" in needed
     assert not re.search(r"lib(git2|ssh2|ssl|crypto|zmq|z)\.so", needed)
+
+
+def test_nothing_in_it_can_change_the_environment():
+    """That would race with any thread that reads it, and Salt's commands would inherit it."""
+    listing = subprocess.check_output(["nm", "--dynamic", _native.__file__], text=True)
+    imported = set(re.findall(r" U (\w+)", listing))
+    assert "getenv" in imported
+    assert not imported & {"setenv", "unsetenv", "putenv", "clearenv"}

@@ -28,9 +28,9 @@ pub struct Poller {
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        let epoll = PrivateFd::open(|| Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?))?;
+        let epoll = PrivateFd::create(|| Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?))?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = PrivateFd::open(|| Ok(timerfd_create(TimerfdClockId::Monotonic, flags)?))?;
+        let timer = PrivateFd::create(|| Ok(timerfd_create(TimerfdClockId::Monotonic, flags)?))?;
         let data = epoll::EventData::new_u64(ALARM);
         epoll::add(&*epoll, &*timer, data, epoll::EventFlags::IN)?;
         Ok(Self {

@@ -13,9 +13,9 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
 
 use super::errors::{InternalError, guarded};
+use super::objects;
 use crate::fork::{ProcessLocal, lock};
 use crate::request::client::{
     Backoff, Counters, End, Endpoint, Keepalive, LineId, Reactor, Ticket,
@@ -29,6 +29,7 @@ enum RequestEnd {
     Closed,
     BacklogFull,
     BadAddress,
+    OutOfMemory,
 }
 
 impl From<End> for RequestEnd {
@@ -39,6 +40,7 @@ impl From<End> for RequestEnd {
             End::Closed => Self::Closed,
             End::BacklogFull => Self::BacklogFull,
             End::BadAddress => Self::BadAddress,
+            End::OutOfMemory => Self::OutOfMemory,
         }
     }
 }
@@ -74,9 +76,10 @@ impl RequestReactor {
 
     fn turn(&self, py: Python<'_>) -> PyResult<Vec<(Ticket, Py<PyAny>)>> {
         let ended = self.with(Reactor::turn)?.into_iter().flatten();
+        let copy = |reply: zmq::Message| objects::bytes(py, &reply).map_err(|_| End::OutOfMemory);
         ended
-            .map(|(ticket, outcome)| match outcome {
-                Ok(reply) => Ok((ticket, PyBytes::new(py, &reply).into_py_any(py)?)),
+            .map(|(ticket, outcome)| match outcome.and_then(copy) {
+                Ok(reply) => Ok((ticket, reply.unbind())),
                 Err(end) => Ok((ticket, RequestEnd::from(end).into_py_any(py)?)),
             })
             .collect()

@@ -7,6 +7,7 @@ mod codec;
 mod errors;
 mod git;
 mod lock;
+mod objects;
 
 use std::collections::BTreeMap;
 

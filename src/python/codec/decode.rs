@@ -1,12 +1,12 @@
 //! Bytes to Python objects.
 
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyType};
+use pyo3::types::{PyBool, PyDict};
+use pyo3::{ffi, intern};
 
-use super::{CONSTANT, DATE, DATE_FORMAT, Declined, MAX_DEPTH};
+use super::{CONSTANT, DATE, DATE_FORMAT, Declined, MAX_DEPTH, datetime_type};
 use crate::msgpack::{Reader, Token};
+use crate::python::objects;
 
 /// A message of at least this size is likely to repeat its keys.
 const WORTH_CACHING: usize = 2048;
@@ -56,13 +56,16 @@ pub fn decode<'py>(
     } else {
         1 << CACHE_BITS
     };
+    let mut keys = Vec::new();
+    keys.try_reserve_exact(slots)?;
+    keys.resize(slots, None);
     let mut decoder = Decoder {
         py,
         reader: Reader::new(message),
         strings,
         limits,
         items: Vec::new(),
-        keys: vec![None; slots],
+        keys,
     };
     let value = decoder.value(0)?;
     if decoder.reader.is_empty() {
@@ -90,9 +93,9 @@ impl<'a, 'py> Decoder<'a, 'py> {
         Ok(match self.reader.token()? {
             Token::Nil => py.None().into_bound(py),
             Token::Bool(value) => PyBool::new(py, value).to_owned().into_any(),
-            Token::Signed(value) => PyInt::new(py, value).into_any(),
-            Token::Unsigned(value) => PyInt::new(py, value).into_any(),
-            Token::Float(value) => PyFloat::new(py, value).into_any(),
+            Token::Signed(value) => objects::signed(py, value)?,
+            Token::Unsigned(value) => objects::unsigned(py, value)?,
+            Token::Float(value) => objects::float(py, value)?,
             Token::Str(bytes) if bytes.len() <= max_str => self.string(bytes)?,
             Token::Bin(bytes) if bytes.len() <= max_bin => self.binary(bytes)?,
             Token::Array(length) if length <= max_array && depth < MAX_DEPTH => {
@@ -111,18 +114,18 @@ impl<'a, 'py> Decoder<'a, 'py> {
     fn string(&self, bytes: &[u8]) -> Decoded<'py> {
         if self.strings != Strings::Bytes {
             match str::from_utf8(bytes) {
-                Ok(text) => return Ok(PyString::new(self.py, text).into_any()),
+                Ok(text) => return Ok(objects::text(self.py, text)?),
                 Err(_) if self.strings == Strings::AsMarked => return Err(Declined::NotUtf8),
                 Err(_) => {}
             }
         }
-        Ok(PyBytes::new(self.py, bytes).into_any())
+        Ok(objects::bytes(self.py, bytes)?)
     }
 
     fn binary(&self, bytes: &[u8]) -> Decoded<'py> {
         match self.strings {
             Strings::TextIfValid => self.string(bytes),
-            Strings::Bytes | Strings::AsMarked => Ok(PyBytes::new(self.py, bytes).into_any()),
+            Strings::Bytes | Strings::AsMarked => Ok(objects::bytes(self.py, bytes)?),
         }
     }
 
@@ -130,13 +133,14 @@ impl<'a, 'py> Decoder<'a, 'py> {
         let start = self.items.len();
         for _ in 0..length {
             let item = self.value(depth)?;
+            self.items.try_reserve(1)?;
             self.items.push(item);
         }
-        Ok(PyList::new(self.py, self.items.drain(start..))?.into_any())
+        Ok(objects::list(self.py, self.items.drain(start..))?)
     }
 
     fn dict(&mut self, length: usize, depth: usize) -> Decoded<'py> {
-        let dict = PyDict::new(self.py);
+        let dict = objects::dict(self.py)?;
         for _ in 0..length {
             let key = self.key(depth)?;
             dict.set_item(key, self.value(depth)?)?;
@@ -184,10 +188,19 @@ fn slot(bytes: &[u8]) -> usize {
     (sample.wrapping_mul(0x9e37_79b1) >> (u32::BITS - CACHE_BITS)) as usize
 }
 
+/// `PyO3`'s way to call a method would panic if there is no memory for the arguments.
 #[cold]
+#[allow(unsafe_code)]
 fn date<'py>(py: Python<'py>, bytes: &[u8]) -> Decoded<'py> {
-    static DATETIME: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let text = str::from_utf8(bytes).map_err(|_| Declined::Unusual)?;
-    let datetime = DATETIME.import(py, "datetime", "datetime")?;
-    Ok(datetime.call_method1("strptime", (text, DATE_FORMAT))?)
+    let (text, format) = (objects::text(py, text)?, objects::text(py, DATE_FORMAT)?);
+    let datetime = datetime_type(py)?.as_ptr();
+    // SAFETY: "OO" announces two objects. The call returns a new reference, or null with an error.
+    let date = unsafe {
+        let (method, types) = (c"strptime".as_ptr(), c"OO".as_ptr());
+        let date =
+            ffi::PyObject_CallMethod(datetime, method, types, text.as_ptr(), format.as_ptr());
+        Bound::from_owned_ptr_or_err(py, date)
+    };
+    Ok(date?)
 }

@@ -3,33 +3,36 @@
 use std::ptr::null_mut;
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{
-    PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySet, PyString, PyTuple, PyType,
-};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySet, PyString, PyTuple};
 use pyo3::{PyTypeInfo, ffi, intern};
 use rmp::Marker;
 use rmp::encode::{self as write, ByteBuf};
 
 use super::utf8::Lender;
-use super::{DATE, DATE_FORMAT, Declined, MAX_DEPTH};
+use super::{DATE, DATE_FORMAT, Declined, MAX_DEPTH, datetime_type};
+use crate::python::objects;
+
+/// The most bytes that a number takes, or the marker and length of anything else.
+const MAX_HEADER: usize = 9;
 
 type Outcome = Result<(), Declined>;
 
 pub fn encode<'py>(
     value: &Bound<'py, PyAny>,
     use_bin_type: bool,
-) -> Result<Bound<'py, PyBytes>, Declined> {
+) -> Result<Bound<'py, PyAny>, Declined> {
     let mut encoder = Encoder {
-        out: ByteBuf::with_capacity(1024),
+        out: ByteBuf::new(),
         use_bin_type,
         lender: Lender::get(value.py()),
     };
+    encoder.reserve(1024)?;
     encoder.value(value, 0)?;
-    Ok(PyBytes::new(value.py(), encoder.out.as_slice()))
+    Ok(objects::bytes(value.py(), encoder.out.as_slice())?)
 }
 
 struct Encoder {
+    /// Each write follows a [`Self::reserve`]. One that grew the buffer could abort the process.
     out: ByteBuf,
     /// Without it, the format is the old one, which has neither binaries nor `str 8`.
     use_bin_type: bool,
@@ -37,6 +40,21 @@ struct Encoder {
 }
 
 impl Encoder {
+    /// Makes room for a header and `length` more bytes.
+    #[inline]
+    fn reserve(&mut self, length: usize) -> Outcome {
+        let (out, needed) = (self.out.as_mut_vec(), length.saturating_add(MAX_HEADER));
+        if out.spare_capacity_mut().len() < needed {
+            self.grow(needed)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn grow(&mut self, needed: usize) -> Outcome {
+        Ok(self.out.as_mut_vec().try_reserve(needed)?)
+    }
+
     #[inline]
     fn value(&mut self, value: &Bound<'_, PyAny>, depth: usize) -> Outcome {
         match exactly::<PyString>(value) {
@@ -46,6 +64,7 @@ impl Encoder {
     }
 
     fn other_value(&mut self, value: &Bound<'_, PyAny>, depth: usize) -> Outcome {
+        self.reserve(0)?;
         if depth > MAX_DEPTH {
             Err(Declined::Unusual)
         } else if let Some(dict) = exactly::<PyDict>(value) {
@@ -71,18 +90,17 @@ impl Encoder {
 
     #[cold]
     fn rare_value(&mut self, value: &Bound<'_, PyAny>, depth: usize) -> Outcome {
-        static DATETIME: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         if value.is_instance_of::<PyDict>() {
             self.dict_subclass(value, depth)
         } else if let Ok(set) = value.cast_exact::<PySet>() {
             // `PyO3`'s iterator would panic if `set` changes while one of its items is written.
-            let items: Vec<_> = set.iter().collect();
+            let mut items = Vec::new();
+            items.try_reserve_exact(set.len())?;
+            items.extend(set);
             self.array(items.into_iter(), depth)
-        } else if value
-            .get_type()
-            .is(DATETIME.import(value.py(), "datetime", "datetime")?)
-        {
+        } else if value.get_type().is(datetime_type(value.py())?) {
             let text: String = value.call_method1("strftime", (DATE_FORMAT,))?.extract()?;
+            self.reserve(text.len())?;
             written(write::write_ext_meta(
                 &mut self.out,
                 length(text.len())?,
@@ -122,6 +140,7 @@ impl Encoder {
     #[expect(clippy::inline_always, reason = "most values are strings")]
     #[inline(always)]
     fn string(&mut self, bytes: &[u8]) -> Outcome {
+        self.reserve(bytes.len())?;
         match u8::try_from(bytes.len()) {
             Ok(length @ ..32) => self.out.as_mut_vec().push(Marker::FixStr(length).to_u8()),
             Ok(length) if !self.use_bin_type => {
@@ -139,6 +158,7 @@ impl Encoder {
         if !self.use_bin_type {
             return self.string(bytes);
         }
+        self.reserve(bytes.len())?;
         written(write::write_bin_len(&mut self.out, length(bytes.len())?))?;
         self.out.as_mut_vec().extend_from_slice(bytes);
         Ok(())

@@ -1,18 +1,24 @@
 //! `salt.payload.dumps` and `loads`, straight between Python objects and bytes.
 //!
 //! Both handle only what is common and valid. For all else they return `NotImplemented`, having
-//! changed nothing, and Salt's own function gives its own result or exception.
+//! changed nothing, and Salt's own function gives its own result or exception. That includes a
+//! lack of memory, so each allocation whose size or number depends on the input must be fallible.
 
 mod decode;
 mod encode;
 mod utf8;
 
+use std::collections::TryReserveError;
+
 use pyo3::exceptions::PyException;
+use pyo3::panic::PanicException;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyDict, PyType};
 
 use self::decode::{Limits, Strings};
 use super::errors::guarded;
+use super::objects::OutOfMemory;
 use crate::msgpack::{Error, Reader};
 
 /// Deeper values, cycles among them, are left to Salt.
@@ -27,13 +33,32 @@ const DATE_FORMAT: &str = "%Y%m%dT%H:%M:%S.%f";
 enum Declined {
     Unusual,
     NotUtf8,
-    /// Python code raised this.
-    Raised(Box<PyErr>),
+    OutOfMemory,
+    /// Python code raised this, and Salt would not meet it again: a signal's, for example.
+    Interrupted(Box<PyErr>),
 }
 
 impl From<PyErr> for Declined {
+    #[cold]
     fn from(error: PyErr) -> Self {
-        Self::Raised(Box::new(error))
+        // An ordinary exception may be a `MemoryError`, for whose box there may be no room.
+        if Python::attach(|py| error.is_instance_of::<PyException>(py)) {
+            Self::Unusual
+        } else {
+            Self::Interrupted(Box::new(error))
+        }
+    }
+}
+
+impl From<OutOfMemory> for Declined {
+    fn from(_: OutOfMemory) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+impl From<TryReserveError> for Declined {
+    fn from(_: TryReserveError) -> Self {
+        Self::OutOfMemory
     }
 }
 
@@ -46,11 +71,15 @@ impl From<Error> for Declined {
 impl Declined {
     fn into_result(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         match self {
-            // Salt would meet an ordinary exception again. It would not meet a signal's.
-            Self::Raised(error) if !error.is_instance_of::<PyException>(py) => Err(*error),
+            Self::Interrupted(error) => Err(*error),
             _ => Ok(py.NotImplemented().into_bound(py)),
         }
     }
+}
+
+fn datetime_type(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
+    static DATETIME: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    DATETIME.import(py, "datetime", "datetime")
 }
 
 #[pyfunction]
@@ -58,9 +87,8 @@ fn encode_payload<'py>(
     value: &Bound<'py, PyAny>,
     use_bin_type: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    guarded(|| match encode::encode(value, use_bin_type) {
-        Ok(bytes) => Ok(bytes.into_any()),
-        Err(declined) => declined.into_result(value.py()),
+    guarded(|| {
+        encode::encode(value, use_bin_type).or_else(|declined| declined.into_result(value.py()))
     })
 }
 
@@ -94,6 +122,10 @@ fn is_whole_payload(message: &[u8]) -> PyResult<bool> {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // Made on first use, these could meet a lack of memory, and `PyO3` would panic. It needs the
+    // type of its `PanicException` to fetch any error.
+    module.py().get_type::<PanicException>();
+    datetime_type(module.py())?;
     module.add_function(wrap_pyfunction!(encode_payload, module)?)?;
     module.add_function(wrap_pyfunction!(decode_payload, module)?)?;
     module.add_function(wrap_pyfunction!(is_whole_payload, module)?)

@@ -18,6 +18,8 @@ const NEVER_MS: i32 = i32::MAX / 2;
 
 unsafe extern "C" {
     fn zmq_socket_monitor(socket: *mut c_void, address: *const c_char, events: c_int) -> c_int;
+    fn zmq_send(socket: *mut c_void, data: *const u8, length: usize, flags: c_int) -> c_int;
+    safe fn zmq_errno() -> c_int;
 }
 
 /// Where and how to connect.
@@ -131,12 +133,23 @@ impl Connection {
         events.is_ok_and(|events| events.contains(zmq::POLLOUT))
     }
 
-    /// Whether the request was taken. If not, news will come on one of the sockets.
-    pub fn send(&mut self, payload: &[u8]) -> bool {
+    /// Hands a copy of the request to libzmq. After any error but `ENOMEM`, news will come on one
+    /// of the sockets.
+    pub fn send(&mut self, payload: &[u8]) -> zmq::Result<()> {
         if !self.established {
             self.refresh();
         }
-        self.established && uninterrupted(|| self.socket.send(payload, zmq::DONTWAIT)).is_ok()
+        if !self.established {
+            return Err(zmq::Error::EAGAIN);
+        }
+        // The zmq crate's own `send` panics if there is no memory for the copy.
+        let socket = self.socket.as_mut_ptr();
+        // SAFETY: the socket is open, and libzmq copies the bytes.
+        let send = || unsafe { zmq_send(socket, payload.as_ptr(), payload.len(), zmq::DONTWAIT) };
+        uninterrupted(|| match send() {
+            -1 => Err(zmq::Error::from_raw(zmq_errno())),
+            _ => Ok(()),
+        })
     }
 
     pub fn reply(&self) -> Option<zmq::Message> {

@@ -14,6 +14,8 @@ const WORKING_SET: usize = 4 << 20;
 pub fn note_message(size: usize) {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if size >= LARGE && !IS_DONE.swap(true, Ordering::Relaxed) {
-        drop(black_box(Vec::<u8>::with_capacity(WORKING_SET)));
+        let mut block = Vec::<u8>::new();
+        let _ = block.try_reserve_exact(WORKING_SET);
+        drop(black_box(block));
     }
 }

@@ -154,7 +154,18 @@ impl<P: AsRef<[u8]>> Line<P> {
             self.dial(shared, now);
         }
         if let Some(connection) = &mut self.connection {
-            self.session.send_next(|payload| connection.send(payload));
+            loop {
+                let mut result = Ok(());
+                let offered = self.session.send_next(|payload| {
+                    result = connection.send(payload);
+                    result.is_ok()
+                });
+                let (Some(ticket), Err(zmq::Error::ENOMEM)) = (offered, result) else {
+                    break;
+                };
+                self.session.forget(ticket);
+                shared.ended.push((ticket, Err(End::OutOfMemory)));
+            }
             if connection.was_established() {
                 self.session.connected();
             }

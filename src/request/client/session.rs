@@ -28,6 +28,8 @@ pub enum End {
     Closed,
     BacklogFull,
     BadAddress,
+    /// There was no memory for a copy of the request or of its reply.
+    OutOfMemory,
 }
 
 struct Unsent<P> {
@@ -98,16 +100,17 @@ impl<P: AsRef<[u8]>> Session<P> {
         self.in_flight
     }
 
-    /// Offers the next request to `send`, which says whether it took it. Call [`Self::expire`] first.
-    pub fn send_next(&mut self, send: impl FnOnce(&[u8]) -> bool) {
-        if self.in_flight.is_none()
-            && let Some((&ticket, next)) = self.unsent.first_key_value()
-            && send(next.payload.as_ref())
-        {
+    /// Offers the next request to `send`, which says whether it took it, and returns the ticket
+    /// that was offered. Call [`Self::expire`] first.
+    pub fn send_next(&mut self, send: impl FnOnce(&[u8]) -> bool) -> Option<Ticket> {
+        let (&ticket, next) =
+            (self.unsent.first_key_value()).filter(|_| self.in_flight.is_none())?;
+        if send(next.payload.as_ref()) {
             self.last_timeout = next.timeout;
             self.free_payload(ticket);
             self.in_flight = Some(ticket);
         }
+        Some(ticket)
     }
 
     /// Ends the request in flight, whose reply has come.
@@ -387,7 +390,7 @@ mod tests {
                         }
                     }
                     Step::Wait(seconds) => now += seconds * SECOND,
-                    Step::Send(taken) => session.send_next(|payload| {
+                    Step::Send(taken) => _ = session.send_next(|payload| {
                         let ticket = Ticket::from_le_bytes(payload.try_into().unwrap());
                         assert!(live[&ticket].1.is_none_or(|deadline| now < deadline));
                         assert!(last_sent < Some(ticket));

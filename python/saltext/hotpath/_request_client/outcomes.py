@@ -33,6 +33,8 @@ def settle(outcome: bytes | RequestEnd, address: str) -> Any:
         raise SaltReqTimeoutError(f"The connection to {address} was lost before the reply came")
     if outcome == RequestEnd.BadAddress:
         raise SaltClientError(f"{address!r} is not an address that ZeroMQ can connect to")
+    if outcome == RequestEnd.OutOfMemory:
+        raise MemoryError(f"No memory is left to copy a request to {address}, or its reply")
     if outcome == RequestEnd.BacklogFull:
         message = f"More than hotpath_request_backlog_mb of requests are waiting for {address}"
         _log.warning_once(f"{message}. Further ones fail until there is room.")

@@ -27,7 +27,7 @@ pub struct Server {
     pub port: u16,
     pub user: Option<String>,
     pub password: Option<String>,
-    /// The address without its secrets.
+    /// The address without its password. Its query may hold a secret.
     pub url: String,
 }
 
@@ -181,7 +181,7 @@ fn host_and_port(place: &str, default: u16) -> Result<(String, u16)> {
     }
 }
 
-fn percent_decode(text: &str) -> Vec<u8> {
+pub fn percent_decode(text: &str) -> Vec<u8> {
     let mut pieces = text.split('%');
     let mut bytes = Vec::from(pieces.next().unwrap_or(""));
     for piece in pieces {

@@ -1,32 +1,75 @@
-//! Keeping the login of a remote's URL out of what is shown. No I/O.
+//! Keeps the secrets in a remote's URL out of all that is shown, and hides whatever may be one.
+//!
+//! `_redact.py` has the same rule, for where this module is not loaded. The cases in
+//! `tests/redaction.tsv` hold both, and `docs/git-provider.md` states it.
 
-use std::net::IpAddr;
+use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::address::split_login;
+use super::address::{percent_decode, split_login};
 
 pub const REDACTED: &str = "<redacted>";
 
-/// Hides all that may be a password or a token. A branch's name may come before the URL.
-pub fn redact(text: &str) -> String {
-    let text = match doubtful_login(text) {
-        Some(login) => [&text[..login.start], REDACTED, &text[login.end..]].concat(),
-        None => without_login(text),
-    };
-    match text.split_once('?') {
-        Some((place, _)) if place.contains("http://") || place.contains("https://") => {
-            format!("{place}?{REDACTED}")
-        }
-        _ => text,
-    }
+/// Hiding a shorter secret wherever it occurs would garble a message, and so give the secret away.
+const MIN_SECRET_LENGTH: usize = 4;
+/// A shorter user beside a password is taken for a name, such as `salt`, and not for a token.
+const MIN_TOKEN_LENGTH: usize = 12;
+
+const SCHEME_ENDS: [&str; 2] = ["://", "%3a%2f%2f"];
+const QUERY_MARKS: [&str; 6] = ["?", "#", "&", ";", "%3f", "%23"];
+const OPENERS: [char; 6] = ['\'', '"', '`', '(', '[', '{'];
+const CLOSERS: [char; 9] = ['\'', '"', '`', ')', ']', '}', ':', ',', '.'];
+
+/// Returns one URL, which may follow the name of a branch, without its login and query.
+pub fn redact(written: &str) -> String {
+    let (branch, url) = split_branch(written);
+    format!("{branch}{}", Url::parse(url).redacted())
 }
 
-/// Hides only what is certain to be a login, so that different remotes stay different.
+/// Redacts each URL in `message`. Hides the secrets of `remotes`, and `secrets`, anywhere in it.
+pub fn redact_text(message: &str, remotes: &[&str], secrets: &[&str]) -> String {
+    let urls = || remotes.iter().map(|it| Url::parse(split_branch(it).1));
+    let message = urls().fold(message.to_owned(), |message, url| {
+        message.replace(&[url.scheme, url.rest].concat(), &url.redacted())
+    });
+    let known = urls().flat_map(|url| url.secrets());
+    let decoded = |text| String::from_utf8_lossy(&percent_decode(text)).into_owned();
+    let mut known: Vec<String> = (known.chain(secrets.iter().copied()))
+        .flat_map(|secret| [secret.to_owned(), decoded(secret)])
+        .filter(|secret| secret.chars().count() >= MIN_SECRET_LENGTH)
+        .collect();
+    known.sort_by_cached_key(|secret| (Reverse(secret.chars().count()), secret.clone()));
+    let message = known.iter().fold(message, |message, secret| {
+        map_unredacted(&message, |piece| piece.replace(secret, REDACTED))
+    });
+    let message = map_words(&message, is_space, redact_word);
+
+    // A client takes a login such as me:12/ab for a host, a port and a path, and names each apart.
+    let misread = urls().flat_map(|url| url.misread_login().split(is_punctuation));
+    let misread: Vec<_> = misread.map(str::to_lowercase).collect();
+    map_unredacted(&message, |piece| {
+        map_words(piece, is_punctuation, |word| {
+            let is_secret = misread.contains(&word.to_lowercase());
+            if is_secret { REDACTED } else { word }.to_owned()
+        })
+    })
+}
+
+/// [`redact_text`] for an error from a fetch of `url`, with advice if its login may be misread.
+pub fn hide_misread_login(message: &str, url: &str) -> String {
+    let hidden = redact_text(message, &[url], &[]);
+    if Url::parse(url).misread_login().is_empty() || hidden == message {
+        return hidden;
+    }
+    hidden + " (a login needs a URL with a scheme, and %2F for each / in it)"
+}
+
+/// Replaces only what is certain to be a login, so that different remotes stay different. A
+/// cache's identity is made from this, so it must never change. It is not safe to show.
 pub fn without_login(text: &str) -> String {
     let Some((scheme, rest)) = text.split_once("://") else {
         return text.to_owned();
     };
-    // Over HTTP the user is hidden too, since that is where tokens go.
     let is_ssh = scheme.ends_with("ssh") || scheme.ends_with("ssh+git");
     let is_plain_user = |login: &str| is_ssh && !login.contains(':');
     match split_login(rest) {
@@ -35,50 +78,188 @@ pub fn without_login(text: &str) -> String {
     }
 }
 
-/// Hides what `message` quotes of a login that was taken for the host, port and path of `url`.
-pub fn hide_misread_login(message: &str, url: &str) -> String {
-    let is_gap = |c: char| !c.is_alphanumeric();
-    let login = doubtful_login(url).map_or("", |range| &url[range]);
-    let is_secret = |word: &str| {
-        !word.is_empty() && login.split(is_gap).any(|it| it.eq_ignore_ascii_case(word))
-    };
-    let pieces = message.split_inclusive(is_gap).flat_map(|piece| {
-        let (word, gap) = piece.split_at(piece.trim_end_matches(is_gap).len());
-        [if is_secret(word) { REDACTED } else { word }, gap]
-    });
-    let hidden: String = pieces.collect();
-    if hidden == message {
-        return hidden;
-    }
-    hidden + " (a login needs a URL with a scheme, and %2F for each / in it)"
-}
-
-/// Finds what reads as a host and a path, but may be a login, as in `https://me:12/ab@host/a`.
-fn doubtful_login(text: &str) -> Option<Range<usize>> {
-    let start = match text.find("://") {
-        Some(scheme_end) => scheme_end + "://".len(),
-        None => text[..text.find(':')?].rfind(' ').map_or(0, |it| it + 1),
-    };
-    let end = text.rfind('@')?;
-    let before = text.get(start..end)?;
-    let is_doubtful = if text.contains("://") {
-        let (authority, _) = before.split_once('/')?;
-        !authority.is_empty() && !is_surely_a_host(authority)
-    } else {
-        !before.starts_with(['/', '[']) && before.contains(':')
-    };
-    is_doubtful.then_some(start..end)
-}
-
-fn is_surely_a_host(authority: &str) -> bool {
-    let place = authority.strip_prefix("git@").unwrap_or(authority);
-    match place.rsplit_once(':') {
-        _ if place.starts_with('[') => true,
-        Some((host, port)) => {
-            port.parse::<u16>().is_ok() && (host == "localhost" || host.parse::<IpAddr>().is_ok())
+fn split_branch(written: &str) -> (&str, &str) {
+    match written.trim_start_matches(is_space).split_once(is_space) {
+        Some((first, rest)) if !first.starts_with('/') && !first.contains(':') => {
+            written.split_at(written.len() - rest.trim_start_matches(is_space).len())
         }
-        None => place.contains('.') && !place.contains('@'),
+        _ => ("", written),
     }
+}
+
+fn redact_word(word: &str) -> String {
+    let (before, rest) = word.split_at(word.len() - word.trim_start_matches(OPENERS).len());
+    let (url, after) = rest.split_at(rest.trim_end_matches(CLOSERS).len());
+    let may_be_url = find_all(url, &SCHEME_ENDS).next().is_some()
+        || (url.contains('@') && url.contains([':', '/']))
+        || parameters_start(url).is_some();
+    if may_be_url {
+        format!("{before}{}{after}", Url::parse(url).redacted())
+    } else {
+        word.to_owned()
+    }
+}
+
+/// Where the query starts, if it has a `key=value`.
+fn parameters_start(url: &str) -> Option<usize> {
+    let start = find_all(url, &QUERY_MARKS).next()?.end;
+    url[start..].contains('=').then_some(start)
+}
+
+/// A URL, cut into its scheme and the rest, and where in the rest a secret may be.
+struct Url<'a> {
+    scheme: &'a str,
+    rest: &'a str,
+    /// All of `rest` before this is hidden.
+    login_end: usize,
+    /// All of `rest` from here on is hidden.
+    query_start: usize,
+}
+
+impl<'a> Url<'a> {
+    fn parse(url: &'a str) -> Self {
+        let is_scheme = |name: &str| {
+            !name
+                .replace("::", "")
+                .contains([':', '@', '?', '#', '&', ';'])
+        };
+        let found = find_all(url, &SCHEME_ENDS).next();
+        let found = found.filter(|found| is_scheme(&url[..found.start]));
+        let (scheme, rest) = url.split_at(found.map_or(0, |found| found.end));
+        let (login_end, query_start) = Self::find_secrets(&scheme.to_ascii_lowercase(), rest);
+        Self {
+            scheme,
+            rest,
+            login_end,
+            query_start,
+        }
+    }
+
+    fn find_secrets(scheme: &str, rest: &str) -> (usize, usize) {
+        let end = rest.len();
+        if !scheme.is_empty() && !scheme.ends_with("://") {
+            return (end, end);
+        }
+
+        let is_path = scheme.ends_with("file://") || (scheme.is_empty() && !rest.starts_with("//"));
+        if is_path && rest.starts_with('/') && find_all(rest, &SCHEME_ENDS).next().is_none() {
+            return (0, parameters_start(rest).unwrap_or(end));
+        }
+
+        let at = rest.rfind('@');
+        // Up to here is a login, in which only ? and # could also start a query.
+        let login_limit = at.map_or(0, |at| at.min(rest.find('/').unwrap_or(at)));
+        let mark = find_all(rest, &QUERY_MARKS)
+            .find(|mark| matches!(&rest[mark.clone()], "?" | "#") || mark.end > login_limit)
+            .unwrap_or(end..end);
+        let authority = rest[..mark.start].split('/').next().unwrap_or_default();
+        let login_end = match at {
+            Some(at) if is_ssh_user(scheme, &rest[..at], &rest[at + 1..]) => 0,
+            Some(at) => at,
+            None if scheme.is_empty() || is_host_and_port(authority) => 0,
+            None => end,
+        };
+        (login_end, mark.end)
+    }
+
+    fn redacted(&self) -> String {
+        if self.login_end > 0 && self.login_end >= self.query_start {
+            return format!("{}{REDACTED}", self.scheme);
+        }
+        let hide = |part: &str| if part.is_empty() { "" } else { REDACTED };
+        let place = &self.rest[self.login_end..self.query_start];
+        [self.scheme, hide(self.login()), place, hide(self.query())].concat()
+    }
+
+    fn login(&self) -> &'a str {
+        &self.rest[..self.login_end]
+    }
+
+    fn query(&self) -> &'a str {
+        &self.rest[self.query_start..]
+    }
+
+    /// The hidden parts, and the pieces of them that a message may quote alone.
+    fn secrets(&self) -> Vec<&'a str> {
+        let (user, password) = self.login().split_once(':').unwrap_or((self.login(), ""));
+        let mut secrets = vec![self.login(), password, self.query()];
+        if user.chars().count() >= MIN_TOKEN_LENGTH || password.is_empty() {
+            secrets.push(user);
+        }
+        for parameter in self.query().split(['?', '#', '&', ';']) {
+            let value = parameter.split_once('=').map_or("", |(_, value)| value);
+            secrets.extend([parameter, value]);
+            secrets.extend(if value.is_empty() { parameter } else { value }.split('/'));
+        }
+        secrets
+    }
+
+    fn misread_login(&self) -> &'a str {
+        let is_misread = self.login().contains(['/', '?', '#']) || self.scheme.is_empty();
+        if is_misread { self.login() } else { "" }
+    }
+}
+
+/// Over SSH a plain user is no secret. Over HTTP it is where tokens go.
+fn is_ssh_user(scheme: &str, login: &str, place: &str) -> bool {
+    if login.contains([':', '/', '@', '%', '?', '#']) {
+        return false;
+    }
+    if !scheme.is_empty() {
+        return scheme.ends_with("ssh://") || scheme.ends_with("ssh+git://");
+    }
+    // As in git@host:path. With only a number after the colon, it may be a proxy.
+    place.split_once(':').is_some_and(|(host, path)| {
+        let port = path.strip_suffix('/').unwrap_or(path);
+        !host.contains('/') && (port.is_empty() || !is_digits(port))
+    })
+}
+
+fn is_host_and_port(authority: &str) -> bool {
+    let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
+    authority.starts_with('[') || (!host.contains('%') && is_digits(port))
+}
+
+fn is_digits(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn is_space(c: char) -> bool {
+    c.is_ascii() && c.is_whitespace()
+}
+
+fn is_punctuation(c: char) -> bool {
+    c.is_ascii() && !c.is_ascii_alphanumeric()
+}
+
+/// Each place in `text` that has one of the ASCII `needles`, in either case.
+fn find_all<'a>(text: &'a str, needles: &'a [&str]) -> impl Iterator<Item = Range<usize>> + 'a {
+    (0..text.len()).filter_map(move |start| {
+        needles.iter().find_map(|needle| {
+            let place = start..start + needle.len();
+            let found = text.get(place.clone())?;
+            found.eq_ignore_ascii_case(needle).then_some(place)
+        })
+    })
+}
+
+/// Applies `change` to each piece of `text` between the parts that are redacted already.
+fn map_unredacted(text: &str, change: impl Fn(&str) -> String) -> String {
+    let pieces: Vec<_> = text.split(REDACTED).map(change).collect();
+    pieces.join(REDACTED)
+}
+
+/// Applies `change` to each run of characters that are no gap.
+fn map_words(text: &str, is_gap: fn(char) -> bool, change: impl Fn(&str) -> String) -> String {
+    let pieces = text.split_inclusive(is_gap);
+    pieces
+        .map(
+            |piece| match piece.split_at(piece.trim_end_matches(is_gap).len()) {
+                ("", gap) => gap.to_owned(),
+                (word, gap) => change(word) + gap,
+            },
+        )
+        .collect()
 }
 
 #[cfg(test)]
@@ -88,44 +269,34 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_login_is_hidden_however_it_is_typed() {
-        for (text, shown) in [
-            ("ssh https://token@h/a", "ssh https://<redacted>@h/a"),
-            ("https://me:12/ab@h/a", "https://<redacted>@h/a"),
-            ("https://a.b:c@d.e/f@h/a", "https://<redacted>@h/a"),
-            ("https://to/ken@h/a", "https://<redacted>@h/a"),
-            ("https://h/a?token=secret", "https://h/a?<redacted>"),
-            ("dev me:secret@h/a", "dev <redacted>@h/a"),
-        ] {
-            assert_eq!(redact(text), shown);
+    fn each_case_of_the_table_holds() {
+        let table = include_str!("../../tests/redaction.tsv").lines();
+        for line in table.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+            let (found, shown) = match line.split('\t').collect::<Vec<_>>()[..] {
+                ["remote", written, shown] => (redact(written), shown),
+                ["text", message, shown, ref remotes @ ..] => {
+                    (redact_text(message, remotes, &[]), shown)
+                }
+                _ => panic!("{line:?} is no case"),
+            };
+            assert_eq!(found, shown);
         }
     }
 
     #[test]
-    fn what_holds_no_secret_is_shown_whole() {
-        for text in [
-            "ssh://git@h/a",
-            "ssh://git@example.org/~me@example.org/a",
-            "https://example.org/@scope/a",
-            "https://127.0.0.1:8443/@scope/a",
-            "dev git@h:a",
-            "[git@h:2222]:a",
-            "file:///a@b",
-            "dev /a:b@c",
+    fn the_identity_of_a_cache_keeps_all_but_a_certain_login() {
+        for (written, identity) in [
+            ("dev https://me:pw@h/a", "dev https://<redacted>@h/a"),
+            ("https://h/a?token=1", "https://h/a?token=1"),
+            ("https://one:8443/@scope/a", "https://one:8443/@scope/a"),
+            ("ssh://git@h/a", "ssh://git@h/a"),
         ] {
-            assert_eq!(redact(text), text);
+            assert_eq!(without_login(written), identity);
         }
     }
 
     #[test]
-    fn remotes_that_look_the_same_stay_apart() {
-        let [one, other] = ["https://one:8443/@scope/a", "https://other:8443/@scope/a"];
-        assert_eq!(redact(one), redact(other));
-        assert_ne!(without_login(one), without_login(other));
-    }
-
-    #[test]
-    fn an_error_does_not_give_a_misread_login_away() {
+    fn an_error_from_a_misread_login_has_advice() {
         let message = "cannot connect to me port 12: no such name";
         let hidden = hide_misread_login(message, "https://Me:12/ab@h/a");
         assert!(hidden.starts_with("cannot connect to <redacted> port <redacted>: no such name ("));
@@ -136,18 +307,22 @@ mod tests {
         #![proptest_config(crate::seeded(2000))]
 
         #[test]
-        fn no_text_causes_a_panic(text in r"(a )?(https?://|ssh://|file://)?[a-z0-9é :@/%\[\].]{0,16}") {
-            let _ = (redact(&text), hide_misread_login(&text, &text));
+        fn no_text_causes_a_panic(
+            text in r"(a )?(https?://|ssh://|file://)?([a0é :@/%?#&=\[\].']|%3F|%3a%2f%2f){0,16}",
+        ) {
+            let _ = (redact(&text), redact_text(&text, &[&text], &[&text]));
         }
 
         #[test]
-        fn no_password_survives(
+        fn no_password_and_no_query_survives(
             scheme in "(dev )?(https://|ssh://)?",
-            password in "[1S:%#?/@.]{0,8}",
+            password in "[1S:%#?&/@. ]{0,8}",
+            query in "([?#][S=&@/:]{0,8})?",
         ) {
-            let text = format!("{scheme}me:{password}@host/a");
-            prop_assume!(!format!(":{password}").contains("://"));
-            prop_assert_eq!(redact(&text), format!("{scheme}<redacted>@host/a"));
+            let url = format!("{scheme}me:{password}@host/a{query}");
+            prop_assert!(!redact(&url).contains('S'));
+            let message = redact_text(&format!("no '{url}': it is gone"), &[&url], &[]);
+            prop_assert!(!message.contains('S'), "{message}");
         }
     }
 }

@@ -68,14 +68,34 @@ def test_a_remote_works_fails_and_recovers(scratch, role, provider):
     assert (shown(cache)["failing_since"], shown(cache)["last_error"]) == (None, data["error"])
 
 
+def everything_shown(cache):
+    status = report.status(cache.opts)
+    doctor = findings(cache.opts, "remote_failing") + findings(cache.opts, "manual_lock")
+    return f"{status} {metrics.render(status, 'any')} {doctor} {alerts(cache)}"
+
+
+def records(cache):
+    return list(Path(cache.opts["cachedir"], "hotpath", "stock-remotes").iterdir())
+
+
 @each_provider
-def test_no_password_is_shown_sent_or_stored(scratch, provider):
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://deploy:open-sesame@{}/pillar.git",
+        "https://sesame@{}/pillar.git",
+        "https://{}/pillar.git?private_token=sesame",
+        "https://{}/pillar.git#sesame",
+        "https://{}/sesame@127.0.0.1/pillar.git",
+    ],
+)
+def test_no_secret_is_shown_sent_or_stored(scratch, provider, url):
     cache = cache_of(scratch, provider=provider)
-    cache.remotes[0] = f"master https://deploy:open-sesame@127.0.0.1:{free_port()}/pillar.git"
+    cache.remotes[0] = f"master {url.format(f'127.0.0.1:{free_port()}')}"
     cache.open().fetch_remotes()
-    (record,) = Path(cache.opts["cachedir"], "hotpath", "stock-remotes").iterdir()
+    (record,) = records(cache)
     assert shown(cache)["failing_since"]
-    assert "sesame" not in f"{shown(cache)} {alerts(cache)} {record.read_text()}"
+    assert "sesame" not in everything_shown(cache) + record.read_text()
     assert record.stat().st_mode & 0o077 == 0
 
 

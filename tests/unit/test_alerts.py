@@ -77,19 +77,12 @@ def test_an_alert_outlasts_a_bus_that_is_down_a_new_courier_and_a_garbled_file(b
     assert bus.deliver(1) == ["failing"]
 
 
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("cannot reach https://me:p@ss@host/x", "cannot reach https://<redacted>@host/x"),
-        ("ssh://me:secret@host/x", "ssh://<redacted>@host/x"),
-        ("ssh://git@host:22/x", "ssh://git@host:22/x"),
-        ("file:///srv/a@b", "file:///srv/a@b"),
-    ],
-)
-def test_no_password_is_sent(bus, text, shown):
-    bus.fire("failing", error=text)
+def test_no_secret_is_stored_or_sent(bus):
+    bus.fire("failing", error="cannot reach https://me:p@ss@host/x?token=sesame", pid=1)
+    (path,) = bus.folder.iterdir()
+    assert "sesame" not in path.read_text()
     bus.deliver(0)
-    assert bus.events[0][2]["error"] == shown
+    assert bus.events[0][2]["error"] == "cannot reach https://<redacted>@host/x?<redacted>"
 
 
 def test_off_a_master_or_with_no_folder_nothing_happens(bus, tmp_path):

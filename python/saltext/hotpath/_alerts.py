@@ -6,13 +6,12 @@ So whoever raises it waits for no bus, and may exit at once.
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from saltext.hotpath import _log, _store
+from saltext.hotpath import _log, _redact, _store
 from saltext.hotpath.config import Opts
 
 TAG_PREFIX = "salt/hotpath/"
@@ -26,10 +25,9 @@ def fire(opts: Opts, tag: str, subject: str, data: Mapping[str, Any]) -> None:
     """
     try:
         if opts.get("__role") == "master":
-            plain = {key: redact(it) if isinstance(it, str) else it for key, it in data.items()}
             alert = {"tag": tag, "subject": _store.digest(subject), "time": time.time()}
             path = spool(opts) / f"{_store.digest((tag, subject))}.json"
-            _store.write(path, {**alert, "data": plain})
+            _store.write(path, {**alert, "data": redacted(data)})
     except FileNotFoundError:
         pass  # No master that sends alerts has run here.
     except Exception as error:
@@ -42,11 +40,9 @@ def spool(opts: Opts) -> Path:
     return _store.folder(opts["sock_dir"], "master") / "alerts"
 
 
-def redact(text: str) -> str:
-    """Hide the login of each URL in `text`. A plain user of SSH is no secret."""
-    return re.sub(r"(?<!ssh)://(?!/)\S*@|(?<=ssh)://[^\s@]*:\S*@", "://<redacted>@", text)
+def redacted(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an alert's data with each URL in it redacted."""
+    return {key: _redact.text(it) if isinstance(it, str) else it for key, it in data.items()}
 
 
-def redact_remote(remote: str) -> str:
-    """Hide the login of one remote, even if its password has a space."""
-    return re.sub(r"://(?!/).*@", "://<redacted>@", remote)
+redact_remote = _redact.remote

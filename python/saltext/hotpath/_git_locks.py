@@ -11,7 +11,7 @@ from typing import Any
 
 from salt.exceptions import GitLockError
 
-from saltext.hotpath import _alerts, _compat, _working_tree
+from saltext.hotpath import _alerts, _compat, _redact, _working_tree
 from saltext.hotpath._native import GitLock, GitLockHold, GitLockHolder
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,24 @@ class RemoteLock:
         self._key = (threading.get_ident(), lock_type)
 
     def __str__(self) -> str:
-        return f"{self._type} lock of {self._provider.role} remote {self._remote!r} ({self.path})"
+        remote = f"{self._provider.role} remote {self._remote!r}"
+        return f"{self._type} lock of {remote} ({self.shown_path})"
+
+    @property
+    def shown_path(self) -> str:
+        return self._redact_path(self.path)
+
+    def _redact_path(self, path: object) -> str:
+        # Salt names a winrepo remote's folder after the end of its URL, with any query.
+        is_revealing = self._provider.role == "winrepo"
+        return self._redact(path) if is_revealing else str(path)
+
+    def _redact(self, message: object) -> str:
+        return _redact.provider_text(str(message), self._provider)
 
     @property
     def _remote(self) -> str:
-        return _alerts.redact_remote(str(self._provider.id))
+        return _redact.remote(str(self._provider.id))
 
     def take(self) -> str:
         """Take the lock and return stock's message, or raise `FileExistsError`."""
@@ -58,7 +71,7 @@ class RemoteLock:
 
     def failure(self, error: OSError) -> Exception:
         """Log `error`, and return it in the form that Salt's callers handle."""
-        message = f"Cannot take the {self}: {error.strerror}"
+        message = f"Cannot take the {self}: {self._redact_path(error.strerror)}"
         log.error("%s", message)
         failure: Exception = GitLockError(error.errno, message)
         return failure
@@ -144,15 +157,18 @@ class RemoteLock:
         if hold.predecessor:
             log.warning("Recovered the %s: %s", self, hold.predecessor)
             lock = {"role": self._provider.role, "remote": self._remote, "type": self._type}
-            dead = {"path": self.path, "pid": hold.predecessor.pid, "age": hold.predecessor.age}
-            _alerts.fire(self._provider.opts, "git/lock/recovered", self.path, {**lock, **dead})
+            dead = {"pid": hold.predecessor.pid, "age": hold.predecessor.age}
+            data = {**lock, "path": self.shown_path, **dead}
+            _alerts.fire(self._provider.opts, "git/lock/recovered", self.path, data)
         if hold.removed:
-            names = [str(path) for path in hold.removed]
+            names = [self._redact_path(path) for path in hold.removed]
             log.warning("Removed what an interrupted git left under the %s: %s", self, names)
         for path, pid in hold.kept:
-            log.warning("Kept %s under the %s: git process %d may own it", path, self, pid)
+            name = self._redact_path(path)
+            log.warning("Kept %s under the %s: git process %d may own it", name, self, pid)
         if self._type == "checkout" and (hold.predecessor or hold.removed or hold.resumed):
             try:
                 _working_tree.restore(self._provider)
             except Exception as error:
-                log.error("Cannot restore the working tree under the %s: %s", self, error)
+                cause = self._redact(error)
+                log.error("Cannot restore the working tree under the %s: %s", self, cause)

@@ -115,7 +115,7 @@ def _take(stock: Function, provider: Any, lock_type: str = "update", failhard: b
     except OSError as error:
         if error.errno != errno.ENOLCK:
             raise lock.failure(error) from error
-    _parts.stand_down(PART, f"the filesystem of {lock.path} has no kernel locks")
+    _parts.stand_down(PART, f"the filesystem of {lock.shown_path} has no kernel locks")
     _parts.can_run(PART)
     return stock(provider, lock_type, failhard)
 

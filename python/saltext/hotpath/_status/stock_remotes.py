@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
-from saltext.hotpath import _alerts, _git, _log, _parts, _store, config
+from saltext.hotpath import _alerts, _git, _log, _parts, _redact, _store, config
 
 _LONGEST_ERROR = 500
 _NOT_YET = dict.fromkeys(
@@ -47,7 +47,7 @@ def configured(opts: config.Opts) -> list[Configured]:
         _identify(role, written, name)
         for role in _git.ROLES
         if not _git.serves(role, opts)
-        for written, name in _entries(role, opts)
+        for written, name in entries(role, opts)
     ]
 
 
@@ -98,13 +98,15 @@ def _record(provider: Any, duration: float, error: str | None) -> None:
         record.update(_clone(provider), duration_seconds=duration)
         if error is None:
             record.update(last_success=now, failing_since=None)
+            if record["last_error"]:  # An earlier release may have left a secret in it.
+                record["last_error"] = _presentable(record["last_error"], provider)
         else:
             error = _presentable(error, provider)
             record.update(last_error=error, last_error_time=now, failing_since=failing_since or now)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _store.write(path, record)
 
-        about = {"role": provider.role, "remote": _alerts.redact_remote(provider.id)}
+        about = {"role": provider.role, "remote": _redact.remote(provider.id)}
         if error is not None and not failing_since:
             _alerts.fire(provider.opts, "git/remote/failing", str(path), {**about, "error": error})
         elif error is None and failing_since:
@@ -118,8 +120,7 @@ def _record(provider: Any, duration: float, error: str | None) -> None:
 def _presentable(error: str, provider: Any) -> str:
     """Return one short line, without Salt's preamble and without secrets."""
     cause = error.rpartition(f"remote '{provider.id}': ")[2]
-    cause = _alerts.redact(cause.replace(provider.url, _alerts.redact_remote(provider.url)))
-    return " ".join(cause.split())[:_LONGEST_ERROR]
+    return " ".join(_redact.provider_text(cause, provider).split())[:_LONGEST_ERROR]
 
 
 def _clone(provider: Any) -> dict[str, Any]:
@@ -151,7 +152,7 @@ def _commit(provider: Any, name: str) -> str | None:
     return None
 
 
-def _entries(role: str, opts: config.Opts) -> Iterator[tuple[str, object]]:
+def entries(role: str, opts: config.Opts) -> Iterator[tuple[str, object]]:
     """Yield each remote as it is written, and its name. Salt reports what is malformed."""
     if role == "gitfs":
         is_used = any(it in (opts.get("fileserver_backend") or ()) for it in ("git", "gitfs"))
@@ -178,7 +179,7 @@ def _values(key: str, listed: object) -> list[Any]:
 
 
 def _identify(role: str, written: str, name: object) -> Configured:
-    shown = _alerts.redact_remote(written)
+    shown = _redact.remote(written)
     url = shown if role == "gitfs" else shown.split(None, 1)[-1]
     text = None if name is None else str(name)
     # Salt makes up a name for a winrepo remote that has none.

@@ -76,24 +76,25 @@ impl<'a> Walk<'a> {
         for id in roots.into_iter().filter(|&id| is_new(id)) {
             match source.read_header(id)?.1 {
                 ObjectType::Commit => commits.push_back((id, 1_u32)),
-                ObjectType::Tree => trees.push(id),
+                ObjectType::Tree => trees.push((id, String::new())),
                 ObjectType::Blob => visit(id, None)?,
                 _ => {}
             }
         }
         loop {
             self.link.step()?;
-            if let Some(id) = trees.pop() {
-                visit(id, None)?;
+            if let Some((id, folder)) = trees.pop() {
+                visit(id, Some(&folder))?;
                 for entry in &self.source.find_tree(id)? {
                     let id = entry.id();
+                    let path = || path_end(&folder, entry.name().unwrap_or_default());
                     match entry.kind() {
-                        Some(ObjectType::Tree) if is_new(id) => trees.push(id),
+                        Some(ObjectType::Tree) if is_new(id) => trees.push((id, path())),
                         Some(ObjectType::Blob) if is_new(id) => {
                             if !source.exists(id) {
                                 return Err(Error::Refused(format!("object {id} is missing")));
                             }
-                            visit(id, entry.name().ok())?;
+                            visit(id, Some(&path()))?;
                         }
                         Some(ObjectType::Commit)
                             if self.submodules && is_commit(&source, id) && is_new(id) =>
@@ -111,19 +112,28 @@ impl<'a> Walk<'a> {
                     let held = parents.filter(|&id| is_new(id) && source.exists(id));
                     commits.extend(held.map(|id| (id, level + 1)));
                 }
-                trees.extend(Some(commit.tree_id()).filter(|&id| is_new(id)));
+                if is_new(commit.tree_id()) {
+                    trees.push((commit.tree_id(), String::new()));
+                }
             } else {
                 return Ok(());
             }
         }
     }
 
-    /// Gathers the objects for a pack. Their names help it to find deltas.
+    /// Gathers the objects for a pack. Their paths help it to find deltas.
     pub fn gather(&mut self, roots: impl IntoIterator<Item = Oid>) -> Result<PackBuilder<'a>> {
         let mut pack = self.source.packbuilder()?;
         self.from(roots, |id, name| Ok(pack.insert_object(id, name)?))?;
         Ok(pack)
     }
+}
+
+/// The last characters of a path. A pack's builder groups objects by those, and ignores the rest.
+fn path_end(folder: &str, name: &str) -> String {
+    let path = format!("{folder}/{name}");
+    let start = path.char_indices().nth_back(15).map_or(0, |(at, _)| at);
+    path[start..].to_owned()
 }
 
 pub fn write(mut pack: PackBuilder, folder: &Path) -> Result<()> {

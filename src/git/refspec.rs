@@ -34,6 +34,11 @@ pub struct Selection {
 }
 
 impl Selection {
+    pub fn target(&self, name: &str) -> Option<Oid> {
+        let target = self.wanted.get(name).or_else(|| self.followed.get(name));
+        target.copied()
+    }
+
     /// Whether fetching it might bring a ref or a commit of this name.
     pub fn may_bring(&self, name: &str) -> bool {
         let is_named = |full: &String| {

@@ -41,7 +41,7 @@ pub fn complete(
     };
     let url = &update.remote.settings.url;
     if let Some(before) = before {
-        for tip in haves::previous_tips(before, &next.refs) {
+        for tip in haves::previous_tips(before, |name| next.refs.get(name).copied()) {
             search.note_held(tip, url, 0)?;
         }
         if before.fingerprint.ends_with(COMPLETE) {

@@ -210,7 +210,7 @@ impl Update<'_> {
                 if sound.fingerprint == self.fingerprint(&selection) {
                     return Ok(Outcome::Unchanged);
                 }
-                previous_tips = haves::previous_tips(sound, &selection.wanted);
+                previous_tips = haves::previous_tips(sound, |name| selection.target(name));
             }
             listed = Some(selection);
         }

@@ -80,7 +80,9 @@ impl<'a> Upkeep<'a> {
             .with_submodules(remote.settings.submodules)
             .with_depth(remote.depth().filter(|_| now.shallow));
         let incoming = Incoming::new(&remote.store)?;
-        let roots = now.refs.values().chain(wanted).copied();
+        let odb = source.odb()?;
+        let others = wanted.iter().filter(|&&id| objects::has(&odb, id));
+        let roots = now.refs.values().chain(others).copied();
         objects::write(walk.gather(roots)?, &incoming.packs())?;
         let counts = garbage::count_all(&objects::open(incoming.folder())?, link, now)?;
         let next = Manifest {
@@ -110,14 +112,21 @@ impl<'a> Upkeep<'a> {
         }
         let source = objects::open(merged.folder())?;
         let kept = objects::open(incoming.folder())?;
-        let mut ids = Vec::new();
-        source.odb()?.foreach(|&id| {
-            ids.push(id);
+        let (source_odb, kept_odb, mut ids) = (source.odb()?, kept.odb()?, Vec::new());
+        source_odb.foreach(|&id| {
+            // A fetched pack holds copies of the older objects that its deltas build on.
+            ids.extend(Some(id).filter(|&id| !objects::has(&kept_odb, id)));
             true
         })?;
-        // A fetched pack holds copies of the older objects that its deltas build on.
-        let (kept, mut pack) = (kept.odb()?, source.packbuilder()?);
-        for id in ids.into_iter().filter(|&id| !objects::has(&kept, id)) {
+        // The walk only finds the objects' paths, which make for better deltas, so it may fail.
+        let mut pack = source.packbuilder()?;
+        let commits = ids
+            .iter()
+            .filter(|&&id| objects::is_commit(&source_odb, id));
+        let _ = Walk::new(&source, &kept, self.update.link).from(commits.copied(), |id, path| {
+            Ok(pack.insert_object(id, path)?)
+        });
+        for id in ids {
             pack.insert_object(id, None)?;
         }
         objects::write(pack, &incoming.packs())?;

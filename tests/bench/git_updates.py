@@ -13,6 +13,7 @@ import time
 from tests.bench.git_common import PROVIDERS, peak_memory, say
 from tests.bench.table import OURS, STOCK, duration, figure
 from tests.support.daemons import scratch_folder
+from tests.support.git import git
 from tests.support.git_history import History, served
 from tests.support.git_locks import FORK
 from tests.support.git_provider import Files, remote
@@ -46,6 +47,13 @@ def many_tags(repo, size):
     repo.git("pack-refs", "--all")
 
 
+def with_a_submodule(repo, size):
+    repo.push("master", count=20)
+    repo.pin("module", History(repo.path.with_name("module")).push("master", count=size))
+    repo.add_branches(size)
+    repo.git("pack-refs", "--all")
+
+
 def pushes(repo):
     """Make each kind of change in turn, and yield its name."""
     yield "No change"
@@ -68,6 +76,10 @@ def pushes(repo):
     yield "300 commits"
     repo.push("master", "master~300")
     yield "A force push that drops them"
+    if (module := repo.path.with_name("module")).exists():
+        git(module, "commit", "--quiet", "--allow-empty", "--message=x")
+        repo.pin("module", git(module, "rev-parse", "HEAD"))
+        yield "A new commit of the submodule"
 
 
 #: What each table counts, its two sizes, and what builds its repository.
@@ -77,11 +89,14 @@ TABLES = {
     "branches": ("packed branches, each with a commit", (5000, 20_000), many_branches),
     "loose": ("loose branches on one commit", (5000, 20_000), many_loose_branches),
     "tags": ("annotated tags, each on a commit", (5000, 20_000), many_tags),
+    "submodule": ("branches, and commits in their submodule", (5000, 20_000), with_a_submodule),
 }
 
 
 def serve_updates(pipe, folder, entry, side):
-    files = Files(folder, [entry], update=False, gitfs_provider=PROVIDERS[side])
+    opts = {"gitfs_provider": PROVIDERS[side]}
+    opts["hotpath_git_submodules"] = folder.with_name("module").exists()
+    files = Files(folder, [entry], update=False, **opts)
     while expected := pipe.recv():
         start = time.process_time()
         files.update()

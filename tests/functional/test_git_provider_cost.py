@@ -217,17 +217,23 @@ def test_force_pushes_do_not_pile_up(scratch, repo, daemon):
         assert files.disk_use() < 3 * BIG
 
 
-def test_a_bump_of_a_nested_submodule_brings_only_new_objects(scratch, repo, daemon):
-    def bump(parent, name, commit):
-        modules = f'[submodule "{name}"]\npath = {name}\nurl = ../{name}\n'
-        parent.git("reset", "--quiet", "--hard")
-        parent.git("update-index", "--add", "--cacheinfo", f"160000,{commit},{name}")
-        (parent.path / name).mkdir(exist_ok=True)
-        return parent.commit({".gitmodules": modules})
+def test_a_merge_of_packs_keeps_versions_of_a_file_as_deltas(scratch, repo):
+    """The files have one name and one size, so only their paths tell which belong together."""
+    states = {f"state{number}/init.sls": noise(number, 5000) for number in range(20)}
+    repo.push("master", files={"big": noise(0, 20 * BIG)})
+    files = Files(scratch, [repo.url])
+    before = files.disk_use()
+    for version in range(8):
+        repo.push("master", "master", files={it: s + b"%d" % version for it, s in states.items()})
+        files.update()
+    assert len(packs_of(files)) == 2
+    assert files.disk_use() - before < 2 * 20 * 5000
 
+
+def test_a_bump_of_a_nested_submodule_brings_only_new_objects(scratch, repo, daemon):
     outer, inner = History(scratch / "outer"), History(scratch / "inner")
-    bump(repo, "outer", bump(outer, "inner", inner.push("master", count=100)))
+    repo.pin("outer", outer.pin("inner", inner.push("master", count=100)))
     files = Files(scratch, [f"{daemon.url}/repo"], hotpath_git_submodules=True)
-    bump(repo, "outer", bump(outer, "inner", inner.push("master", "master")))
+    repo.pin("outer", outer.pin("inner", inner.push("master", "master")))
     assert daemon.work_of(files.update)["objects"] == 2 + 2 + 4
     assert files.read("outer/inner/a") == inner.text()

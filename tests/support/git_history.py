@@ -30,7 +30,7 @@ def packs_of(files):
 
 
 class History(Repository):
-    """Each commit is a second newer than the one before. The working tree stays empty."""
+    """Each commit is a second newer than the one before."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -51,6 +51,14 @@ class History(Repository):
         script += [self._commit(branch, files) for _ in range(count)]
         self._import(script)
         return self.tip(branch)
+
+    def pin(self, name, commit):
+        """Record `commit` of the repository `name` beside this one, as master's only submodule."""
+        modules = f'[submodule "{name}"]\npath = {name}\nurl = ../{name}\n'
+        self.git("reset", "--quiet", "--hard")
+        self.git("update-index", "--add", "--cacheinfo", f"160000,{commit},{name}")
+        (self.path / name).mkdir(exist_ok=True)
+        return self.commit({".gitmodules": modules})
 
     def text(self, name="master"):
         return self.git("show", f"{name}:a").encode()

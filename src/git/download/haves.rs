@@ -11,23 +11,22 @@ use std::iter;
 use git2::{Oid, Repository};
 
 use crate::git::manifest::Manifest;
-use crate::git::refspec::{HEAD, Refs};
 
 /// libgit2 would spend a round trip on the 20th, and ignore those after it.
-pub const MAX_HAVES: usize = 19;
+const MAX_HAVES: usize = 19;
 
 /// How far behind a replaced tip to offer commits, for a server that has pruned that tip.
 const ANCESTOR_DISTANCES: [usize; 5] = [1, 4, 16, 64, 256];
 
-/// The published commits on which the changes from `before` to `wanted` most likely build: the
-/// old tips of the refs that moved, the default branch, and the tips of deleted refs.
-pub fn previous_tips(before: &Manifest, wanted: &Refs) -> Vec<Oid> {
+/// The commits of `before` on which an update most likely builds: the old tips of the refs that
+/// move, the default branch, and the tips of deleted refs. `new_tip` looks up a ref's next commit.
+pub fn previous_tips(before: &Manifest, new_tip: impl Fn(&str) -> Option<Oid>) -> Vec<Oid> {
     let (mut moved, mut deleted) = (Vec::new(), Vec::new());
     for (name, &old) in &before.refs {
-        match wanted.get(name) {
-            Some(&new) if new != old => moved.push(old),
-            None if name != HEAD => deleted.push(old),
-            _ => {}
+        match new_tip(name) {
+            Some(new) if new != old => moved.push(old),
+            None => deleted.push(old),
+            Some(_) => {}
         }
     }
     let moved = distinct(moved, MAX_HAVES - 1);

@@ -12,6 +12,9 @@ const SLACK: u64 = 64 << 10;
 /// Packing one object takes about as long as packing this many bytes.
 const OBJECT_COST: u64 = 2 << 10;
 
+/// A history of this many objects is repacked in about a second.
+const SHORT_HISTORY: u64 = 10_000;
+
 /// Whether to pack all that the refs lead to, and drop the rest.
 pub fn needs_pruning(manifest: &Manifest) -> bool {
     let (size, garbage) = (manifest.size(), manifest.garbage);
@@ -21,7 +24,7 @@ pub fn needs_pruning(manifest: &Manifest) -> bool {
         0
     } else {
         let counts = manifest.packs().map(|(name, _)| objects_in(manifest, name));
-        counts.max().unwrap_or(0) * OBJECT_COST / 2
+        counts.max().unwrap_or(0).saturating_sub(SHORT_HISTORY) * OBJECT_COST / 2
     };
     let growth = size.saturating_sub(manifest.tidy_size);
     garbage > size.saturating_sub(garbage) / 2 + SLACK
@@ -114,6 +117,14 @@ mod tests {
         manifest.garbage = 3 * MIB;
         assert!(!needs_pruning(&manifest));
         manifest.garbage = 4 * MIB;
+        assert!(needs_pruning(&manifest));
+    }
+
+    #[test]
+    fn a_short_history_is_repacked_when_it_has_grown_by_half() {
+        let mut manifest = long_history();
+        add_pack(&mut manifest, "history", 10 * MIB, SHORT_HISTORY);
+        add_pack(&mut manifest, "new", 6 * MIB, 3);
         assert!(needs_pruning(&manifest));
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::path::Path;
 
-use git2::{ObjectType, Odb, OdbLookupFlags, Oid, PackBuilder, Repository};
+use git2::{ErrorClass, ObjectType, Odb, OdbLookupFlags, Oid, PackBuilder, Repository};
 
 use super::link::Link;
 use super::{Depth, Error, Result};
@@ -144,13 +144,22 @@ pub fn write(mut pack: PackBuilder, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Adds the folder to the one error of writing a pack in which libgit2 names no file.
+/// Adds the folder to an error of writing a pack's index. libgit2 names no file in that, and at
+/// times not even a cause: its message is then "no error", or left over from an earlier lookup.
 pub fn name_folder(error: Error, folder: &Path) -> Error {
-    match error.to_string().strip_prefix("failed to write out file") {
-        Some(cause) => {
-            let folder = folder.display();
-            io::Error::other(format!("failed to write a file in `{folder}`{cause}")).into()
-        }
-        None => error,
-    }
+    let Error::Git(cause) = &error else {
+        return error;
+    };
+    let hint = match cause.class() {
+        ErrorClass::Os if cause.message().starts_with("failed to write out file") => "",
+        ErrorClass::None | ErrorClass::Odb | ErrorClass::Reference => " (is the disk full?)",
+        _ => return error,
+    };
+    let folder = folder.display();
+    let detail = (cause.class() != ErrorClass::None).then(|| format!(": {error}"));
+    let detail = detail.unwrap_or_default();
+    io::Error::other(format!(
+        "failed to write a pack in `{folder}`{hint}{detail}"
+    ))
+    .into()
 }

@@ -16,7 +16,9 @@ use super::occasion::{self, MOMENT, Occasion};
 use super::refspec::{Refs, Refspecs, Selection};
 use super::store::Incoming;
 use super::upkeep::Upkeep;
-use super::{Error, Remote, Result, digest, network, objects, shallow, submodules, without_login};
+use super::{
+    Error, Remote, Result, digest, error, network, objects, shallow, submodules, without_login,
+};
 use crate::lock::{Attempt, Hold, Holder, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -129,7 +131,9 @@ impl Update<'_> {
         }
         let is_hung =
             |it: &Holder| it.state == State::Running && occasion::quiet(remote, it.age) > MOMENT;
-        if let Some(holder) = remote.update_lock()?.holder()?.filter(is_hung) {
+        let lock = remote.update_lock()?;
+        let holder = lock.holder().map_err(|it| error::at(lock.path(), &it))?;
+        if let Some(holder) = holder.filter(is_hung) {
             return Ok(Some(Outcome::Locked(holder)));
         }
         let selection = self.list(&network::locate(&remote.settings.url)?, &remote.refspecs)?;
@@ -143,7 +147,7 @@ impl Update<'_> {
         let (asked, start) = (SystemTime::now(), Instant::now());
         let mut has_waited = false;
         let hold = loop {
-            let attempt = lock.acquire()?;
+            let attempt = lock.acquire().map_err(|it| error::at(lock.path(), &it))?;
             if let Attempt::Taken(hold) = &attempt {
                 self.dead_holder.set(hold.predecessor().cloned());
             }

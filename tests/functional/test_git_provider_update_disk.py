@@ -55,12 +55,12 @@ def update_runs_out_of_room_at_each_step(repo, disk, files, log):
         assert files.read("a") == last
         assert files.cached("incoming", "pack_", "draft") == []
         text = log.take()
-        assert "No space left" in text, text
+        assert "No space left" in text or "is the disk full" in text, text
         assert str(files.cache) in text, text
     assert 5 < failures < 100
 
 
-def upkeep_runs_out_of_room(repo, disk, files, log):
+def pruning_has_no_room(repo, disk, files, log):
     repo.push("big", "master", files={"dropped": noise(1, 4 * BIG)})
     disk.leave()
     files.update()
@@ -81,6 +81,22 @@ def upkeep_runs_out_of_room(repo, disk, files, log):
     assert files.disk_use() < 2 * BIG
 
 
+def merge_runs_out_of_room(repo, disk, files, log):
+    for seed in range(2, 10):
+        repo.push("master", "master", files={str(seed): noise(seed, BIG // 4)})
+        disk.leave(BIG // 2 // disk.PAGE)
+        files.update()
+        assert files.read("a") == repo.text()
+        assert files.cached("incoming", "pack_", "draft") == []
+    text = log.take()
+    assert "could not be repacked: cannot extend packfile" in text, text
+    assert "Error occurred" not in text, text
+    repo.push("master", "master")
+    disk.leave()
+    files.update()
+    assert len(packs_of(files)) <= 8
+
+
 @pytest.mark.parametrize("transport", ["file", "git"])
 def test_a_full_disk_fails_an_update_cleanly_and_upkeep_fails_none(scratch, transport):
     namespace = ["unshare", "--map-root-user", "--mount"]
@@ -95,7 +111,8 @@ def main(folder, transport):
     with served(folder, transport) as url:
         files = Files(disk.path, [url])
         update_runs_out_of_room_at_each_step(repo, disk, files, log)
-        upkeep_runs_out_of_room(repo, disk, files, log)
+        pruning_has_no_room(repo, disk, files, log)
+        merge_runs_out_of_room(repo, disk, files, log)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 //! Keeps the secrets in a remote's URL out of all that is shown, and hides whatever may be one.
 //!
 //! `_redact.py` has the same rule, for where this module is not loaded. The cases in
-//! `tests/redaction.tsv` hold both, and `docs/git-provider.md` states it.
+//! `tests/redaction.tsv` hold both, and `docs/monitoring.md` states it.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::address::{percent_decode, split_login};
 
-pub const REDACTED: &str = "<redacted>";
+const REDACTED: &str = "<redacted>";
 
 /// Hiding a shorter secret wherever it occurs would garble a message, and so give the secret away.
 const MIN_SECRET_LENGTH: usize = 4;
@@ -27,7 +27,7 @@ pub fn redact(written: &str) -> String {
 }
 
 /// Redacts each URL in `message`. Hides the secrets of `remotes`, and `secrets`, anywhere in it.
-pub fn redact_text(message: &str, remotes: &[&str], secrets: &[&str]) -> String {
+fn redact_text(message: &str, remotes: &[&str], secrets: &[&str]) -> String {
     let urls = || remotes.iter().map(|it| Url::parse(split_branch(it).1));
     let message = urls().fold(message.to_owned(), |message, url| {
         message.replace(&[url.scheme, url.rest].concat(), &url.redacted())
@@ -55,10 +55,11 @@ pub fn redact_text(message: &str, remotes: &[&str], secrets: &[&str]) -> String 
     })
 }
 
-/// [`redact_text`] for an error from a fetch of `url`, with advice if its login may be misread.
-pub fn hide_misread_login(message: &str, url: &str) -> String {
-    let hidden = redact_text(message, &[url], &[]);
-    if Url::parse(url).misread_login().is_empty() || hidden == message {
+/// [`redact_text`] for an error from a fetch, with advice if a login may have been misread.
+pub fn redact_error(message: &str, urls: &[&str], secrets: &[&str]) -> String {
+    let hidden = redact_text(message, urls, secrets);
+    let is_misread = |url: &&str| !Url::parse(url).misread_login().is_empty();
+    if hidden == message || !urls.iter().any(is_misread) {
         return hidden;
     }
     hidden + " (a login needs a URL with a scheme, and %2F for each / in it)"
@@ -298,9 +299,9 @@ mod tests {
     #[test]
     fn an_error_from_a_misread_login_has_advice() {
         let message = "cannot connect to me port 12: no such name";
-        let hidden = hide_misread_login(message, "https://Me:12/ab@h/a");
+        let hidden = redact_error(message, &["https://Me:12/ab@h/a"], &[]);
         assert!(hidden.starts_with("cannot connect to <redacted> port <redacted>: no such name ("));
-        assert_eq!(hide_misread_login(message, "https://me:12/ab"), message);
+        assert_eq!(redact_error(message, &["https://me:12/ab"], &[]), message);
     }
 
     proptest! {

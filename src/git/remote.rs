@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use super::address::{Server, with_scheme};
+use super::address::with_scheme;
 use super::health::{Change, Failure, Health};
 use super::known_hosts::KnownHosts;
-use super::redact::{REDACTED, hide_misread_login};
+use super::redact::redact_error;
 use super::refspec::Refspecs;
 use super::store::Store;
 use super::view::View;
-use super::{Depth, Error, digest, redact, runtime};
+use super::{Depth, Error, digest, runtime};
 use crate::fork::lock;
 use crate::lock::Lock;
 
@@ -133,18 +133,10 @@ impl Remote {
     /// Makes a message, which may quote the server or the config, fit for one line of a log.
     pub(super) fn scrub(&self, message: &str) -> String {
         let Settings { url, access, .. } = &self.settings;
-        let mut message = message.replace(url, &redact(url));
-        let servers = [Some(url), access.proxy.as_ref()].into_iter().flatten();
-        let in_urls = servers.filter_map(|url| Server::parse(url).ok()?.password);
-        let secrets = [&access.password, &access.passphrase].into_iter().flatten();
-        // Blanking out a very short one would garble the message, and so give it away.
-        for secret in secrets.cloned().chain(in_urls).filter(|it| it.len() > 3) {
-            message = message.replace(&secret, REDACTED);
-        }
-        message = hide_misread_login(&message, url);
-        if let Some(proxy) = &access.proxy {
-            message = hide_misread_login(&message, &with_scheme(proxy));
-        }
+        let proxy = access.proxy.as_deref().map(with_scheme);
+        let urls = [url, proxy.as_deref().unwrap_or_default()];
+        let secrets = [&access.password, &access.passphrase].map(|it| it.as_deref().unwrap_or(""));
+        let message = redact_error(message, &urls, &secrets);
         message.trim().replace(char::is_control, " ")
     }
 }

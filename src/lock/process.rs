@@ -91,7 +91,7 @@ impl Process {
         }
         // A child that kept this open would keep a living reader from ever seeing the end.
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        PrivateFd::open(|| Ok(rustix::fs::open(path, flags, Mode::empty())?)).is_ok_and(|pipe| {
+        PrivateFd::create(|| Ok(rustix::fs::open(path, flags, Mode::empty())?)).is_ok_and(|pipe| {
             let mut asked = [PollFd::new(&*pipe, PollFlags::OUT)];
             poll(&mut asked, Some(&Timespec::default())).is_ok()
                 && asked[0].revents().contains(PollFlags::ERR)

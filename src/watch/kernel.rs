@@ -44,7 +44,7 @@ pub struct Kernel<User> {
 impl<User: PartialEq> Kernel<User> {
     pub fn open() -> io::Result<Self> {
         Ok(Self {
-            inotify: PrivateFd::open(Inotify::init)?,
+            inotify: PrivateFd::create(Inotify::init)?,
             watches: HashMap::new(),
             buffer: vec![0; BUFFER_BYTES],
         })

@@ -67,7 +67,7 @@ impl WorkerHandle {
     /// With an `overflow_warning`, its first events say that earlier ones were lost.
     pub fn spawn(outbox: Arc<Mutex<Outbox>>, overflow_warning: Option<String>) -> io::Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let bell = Arc::new(PrivateFd::open(|| Ok(eventfd(0, flags)?))?);
+        let bell = Arc::new(PrivateFd::create(|| Ok(eventfd(0, flags)?))?);
         let (orders, to_obey) = mpsc::channel();
         let (to_answer, answers) = mpsc::channel();
         let worker = Worker {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from saltext.hotpath import _alerts
+from saltext.hotpath import _alerts, _store
 from saltext.hotpath._status import metrics, report
 from saltext.hotpath._status.courier import Spool
 from tests.support.git import PROVIDERS
@@ -97,6 +97,49 @@ def test_no_secret_is_shown_sent_or_stored(scratch, provider, url):
     assert shown(cache)["failing_since"]
     assert "sesame" not in everything_shown(cache) + record.read_text()
     assert record.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("role", ["gitfs", "git_pillar", "winrepo"])
+def test_no_secret_is_shown_with_a_lock(scratch, role, caplog):
+    """A winrepo remote's folder is named after the end of its URL."""
+    caplog.set_level(1, "saltext")
+    cache = cache_of(scratch, role, winrepo_dir=str(scratch / "cache" / "winrepo"))
+    url = f"https://127.0.0.1:{free_port()}/r.git?private_token=sesame"
+    cache.remotes[0] = f"master {url}" if role == "git_pillar" else url
+    cache.opts.update(winrepo_remotes=[], winrepo_remotes_ng=cache.remotes)
+    git = cache.open()
+    git.fetch_remotes()
+    git.lock()
+    git.fetch_remotes()
+    assert report.status(cache.opts)["locks"]
+    ours = [it.getMessage() for it in caplog.records if it.name.startswith("saltext")]
+    assert any("is taken" in message for message in ours)
+    assert "sesame" not in f"{everything_shown(cache)} {ours}"
+    cache.opts["hotpath"] = False
+    assert report.status(cache.opts)["locks"]
+    assert "sesame" not in everything_shown(cache)
+
+
+def test_a_record_of_an_earlier_release_is_shown_redacted(scratch):
+    cache = cache_of(scratch)
+    url = f"https://127.0.0.1:{free_port()}/r.git"
+    cache.remotes[0] = f"master {url}?private_token=sesame"
+    cache.open().fetch_remotes()
+    (record,) = records(cache)
+    error = f"no '{url}?private_token=sesame/', as sesame has expired"
+    _store.write(record, {**_store.read(record), "last_error": error})
+    assert shown(cache)["last_error"] == f"no '{url}?<redacted>', as <redacted> has expired"
+
+
+def test_remotes_that_differ_only_in_a_secret_stay_two(scratch):
+    cache = cache_of(scratch, "gitfs")
+    url = f"https://127.0.0.1:{free_port()}/r.git"
+    cache.remotes[:] = [f"{url}?token=one", f"{url}?token=two"]
+    cache.open().fetch_remotes()
+    status = report.status(cache.opts)
+    assert len(status["remotes"]) == len(alerts(cache)) == 2
+    series = samples(metrics.render(status, "any"))["hotpath_git_remote_failing"]
+    assert [it.labels["remote"] for it in series] == [f"{url}?<redacted>", f"{url}?<redacted> (2)"]
 
 
 @each_provider

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from saltext.hotpath import _alerts
+from saltext.hotpath import _alerts, _store
 from saltext.hotpath._status.courier import QUIET_TIME, Spool
 
 
@@ -83,6 +83,13 @@ def test_no_secret_is_stored_or_sent(bus):
     assert "sesame" not in path.read_text()
     bus.deliver(0)
     assert bus.events[0][2]["error"] == "cannot reach https://<redacted>@host/x?<redacted>"
+
+
+def test_an_alert_that_an_earlier_release_left_is_sent_redacted(bus):
+    alert = {"tag": "failing", "subject": "any", "time": 1, "data": {"remote": "https://h/x?t=1"}}
+    _store.write(bus.folder / "old.json", alert)
+    bus.deliver(0)
+    assert bus.events[0][2]["remote"] == "https://h/x?<redacted>"
 
 
 def test_off_a_master_or_with_no_folder_nothing_happens(bus, tmp_path):

@@ -43,6 +43,3 @@ def spool(opts: Opts) -> Path:
 def redacted(data: Mapping[str, Any]) -> dict[str, Any]:
     """Return an alert's data with each URL in it redacted."""
     return {key: _redact.text(it) if isinstance(it, str) else it for key, it in data.items()}
-
-
-redact_remote = _redact.remote

@@ -319,6 +319,7 @@ class RequestEnd:
     Closed: ClassVar[RequestEnd]
     BacklogFull: ClassVar[RequestEnd]
     BadAddress: ClassVar[RequestEnd]
+    OutOfMemory: ClassVar[RequestEnd]
 
 @final
 class RequestReactor:

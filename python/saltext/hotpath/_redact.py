@@ -1,7 +1,7 @@
 """Keeps the secrets in a remote's URL out of all that is shown, and hides whatever may be one.
 
 The status needs this where the native module is not loaded, so ``src/git/redact.rs`` has the same
-rule. The cases in ``tests/redaction.tsv`` hold both, and ``docs/git-provider.md`` states it.
+rule. The cases in ``tests/redaction.tsv`` hold both, and ``docs/monitoring.md`` states it.
 """
 
 from __future__ import annotations

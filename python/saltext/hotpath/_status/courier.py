@@ -41,7 +41,7 @@ class Spool:
                 continue
             for path, alert in alerts:
                 if path.name not in self._quiet_until:
-                    data = {**alert["data"], "time": alert["time"]}
+                    data = {**_alerts.redacted(alert["data"]), "time": alert["time"]}
                     if not send(data, _alerts.TAG_PREFIX + alert["tag"]):
                         return
                     self._quiet_until[path.name] = now + QUIET_TIME

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from saltext.hotpath import _alerts, _git, config
+from saltext.hotpath import _git, config
 
 _TYPES = ("update", "checkout", "mountpoint")
 
@@ -51,7 +51,7 @@ def _remote_names(cache: Path) -> dict[str, str]:
     except OSError:
         return {}
     pairs = (line.partition(" = ") for line in lines)
-    return {folder: _alerts.redact_remote(remote) for folder, _, remote in pairs}
+    return {folder: remote for folder, _, remote in pairs}
 
 
 def _judge(path: Path, is_global: bool) -> Lock | None:

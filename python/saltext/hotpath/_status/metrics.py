@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -137,13 +138,22 @@ def _groups(status: Status) -> Iterator[Group]:
     yield CLIENT, {}, status["client"]
     for name, it in status.get("beacons", {}).items():
         yield BEACON, {"beacon": name}, it
+    seen: Counter[object] = Counter()
     for it in status.get("remotes", ()):
         labels = {"role": it["role"], "remote": it["url"], "name": it["name"], "ref": it["ref"]}
-        yield REMOTE, labels, {**it, "failing": it["failing_since"] is not None}
+        yield REMOTE, _numbered(labels, seen), {**it, "failing": it["failing_since"] is not None}
     for it in status.get("locks", ()):
-        yield LOCK, {key: it[key] for key in ("role", "remote", "type", "holder", "path")}, it
+        labels = {key: it[key] for key in ("role", "remote", "type", "holder", "path")}
+        yield LOCK, _numbered(labels, seen), it
     if it := status.get("broker"):
         yield BROKER, {}, {**it, "up": it["state"] == "running"}
+
+
+def _numbered(labels: Labels, seen: Counter[object]) -> Labels:
+    """Keep apart the series of remotes that differ only in what is redacted."""
+    key = tuple(labels.items())
+    seen[key] += 1
+    return labels if seen[key] == 1 else {**labels, "remote": f"{labels['remote']} ({seen[key]})"}
 
 
 def _escape(value: object) -> str:

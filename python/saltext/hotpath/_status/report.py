@@ -8,7 +8,15 @@ from typing import Any
 
 from saltext.hotpath import _git, _parts, _status, config
 from saltext.hotpath._git import health
-from saltext.hotpath._status import daemon, limits, locks, procfs, sighting, stock_remotes
+from saltext.hotpath._status import (
+    daemon,
+    limits,
+    locks,
+    procfs,
+    redaction,
+    sighting,
+    stock_remotes,
+)
 from saltext.hotpath._status.sighting import Sighting
 
 Status = dict[str, Any]
@@ -79,9 +87,10 @@ def _git_state(found: Sighting, parts: _status.Parts, opts: config.Opts) -> Stat
     elif can_judge:
         ours, of_stock = health.configured(opts), stock_remotes.configured(opts)
     remotes = health.describe(opts, ours)
+    described = [*map(_remote, remotes), *stock_remotes.describe(opts, of_stock)]
     return {
-        "remotes": [*map(_remote, remotes), *stock_remotes.describe(opts, of_stock)],
-        "locks": locks.find(opts, remotes, can_judge=can_judge),
+        "remotes": redaction.apply(described, opts),
+        "locks": redaction.apply(locks.find(opts, remotes, can_judge=can_judge), opts),
     }
 
 

@@ -16,6 +16,7 @@ from tests.support.beacons import (
     inotify_descriptors,
     state_run,
 )
+from tests.support.waiting import wait_for
 
 
 def beacon(path, *settings, **options):
@@ -204,11 +205,15 @@ def test_the_bound_holds_while_a_large_flat_directory_is_reported(ticker, watche
     (watched / folder).mkdir(exist_ok=True)
     names = [str(number) for number in range(5000)]
     touch(watched / folder, *names)
-    ticks = []
-    while events := minion.tick():
-        ticks.append(events)
+    seen = []
+
+    def has_seen_all():
+        seen.extend(filter(str.isdigit, names_in([minion.tick()])))
         assert roster.of(minion.opts).members["inotify"].describe()["backlog"] <= 100
-    assert sorted(filter(str.isdigit, names_in(ticks))) == sorted(names)
+        return len(seen) >= len(names)
+
+    wait_for(has_seen_all, "every file", interval=0)
+    assert sorted(seen) == sorted(names)
 
 
 @pytest.mark.parametrize(

@@ -21,19 +21,28 @@ struct ModelRule {
     path: &'static str,
     changes: Vec<&'static str>,
     is_deep: bool,
+    /// Excludes the `b` right below `path`, with all in it.
+    excludes_b: bool,
 }
 
 impl ModelRule {
     fn covers(&self, path: &str) -> bool {
         let depth = |path: &str| path.split('/').count();
         let mut pairs = self.path.split('/').zip(path.split('/'));
-        pairs.all(|(wanted, name)| wanted == "*" || wanted == name)
+        let is_excluded = self.excludes_b && path.split('/').nth(depth(self.path)) == Some("b");
+        !is_excluded
+            && pairs.all(|(wanted, name)| wanted == "*" || wanted == name)
             && (depth(path).checked_sub(depth(self.path))).is_some_and(|n| n <= 1 || self.is_deep)
     }
 
     fn text(&self) -> String {
         let options = if self.is_deep { "recurse auto_add" } else { "" };
-        format!("{} {} {options}", self.path, self.changes.join(" "))
+        let exclude = if self.excludes_b { "-b" } else { "" };
+        format!(
+            "{} {} {options} {exclude}",
+            self.path,
+            self.changes.join(" ")
+        )
     }
 }
 
@@ -101,11 +110,17 @@ type Burst = (Option<Vec<ModelRule>>, Vec<Operation>);
 
 fn rules() -> impl Strategy<Value = Vec<ModelRule>> {
     let paths = select(&["w", "w/a", "w/a/b", "w/*/a", "w/b"][..]);
-    let rule = (paths, subsequence(&CHANGES, 1..=4), any::<bool>());
-    let rule = rule.prop_map(|(path, changes, is_deep)| ModelRule {
+    let rule = (
+        paths,
+        subsequence(&CHANGES, 1..=4),
+        any::<bool>(),
+        prop::bool::weighted(0.2),
+    );
+    let rule = rule.prop_map(|(path, changes, is_deep, excludes_b)| ModelRule {
         path,
         changes,
         is_deep,
+        excludes_b,
     });
     prop::collection::vec(rule, 1..4)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
@@ -10,8 +11,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
 use super::errors::guarded;
+use crate::fork::lock;
 use crate::request::broker::{
-    self, Broker, Endpoint, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
+    self, Broker, Cipher, Endpoint, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
 };
 
 #[derive(FromPyObject)]
@@ -39,7 +41,8 @@ struct BrokerSettings {
     heartbeat_ms: Option<(u64, u64)>,
     memory: usize,
     keep_pillars_ms: u64,
-    spool_folder: PathBuf,
+    disk: usize,
+    spool_folders: Vec<PathBuf>,
 }
 
 impl TryFrom<BrokerSettings> for Settings {
@@ -67,37 +70,66 @@ impl TryFrom<BrokerSettings> for Settings {
             }),
             memory: given.memory,
             keep_pillars: Duration::from_millis(given.keep_pillars_ms),
-            spool_folder: given.spool_folder,
+            disk: given.disk,
+            spool_folders: given.spool_folders,
         })
     }
 }
 
 /// Calls a Python object, on the thread that called `run_broker`.
-struct PythonKeys {
+#[derive(Debug)]
+struct Callee {
     object: Py<PyAny>,
     /// A signal's handler may run, and raise, inside any call. The loop ends with what it raised.
-    raised: Option<PyErr>,
+    raised: Arc<Mutex<Option<PyErr>>>,
 }
 
-impl PythonKeys {
-    fn ask<T>(&mut self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<Option<T>>) -> Option<T> {
+impl Callee {
+    fn ask<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<Option<T>>) -> Option<T> {
         Python::attach(|py| call(self.object.bind(py))).unwrap_or_else(|error| {
-            self.raised.get_or_insert(error);
+            lock(&self.raised).get_or_insert(error);
             None
         })
     }
 }
 
-impl Keys for PythonKeys {
-    fn decrypt(&mut self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>> {
+fn to_bytes(value: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
+    Ok(value.extract::<Option<&[u8]>>()?.map(<[u8]>::to_vec))
+}
+
+impl Keys for Callee {
+    fn decrypt(&self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>> {
         self.ask(|keys| {
-            let plain = keys.call_method1(intern!(keys.py(), "decrypt"), (minion, ciphertext))?;
-            Ok(plain.extract::<Option<&[u8]>>()?.map(<[u8]>::to_vec))
+            to_bytes(&keys.call_method1(intern!(keys.py(), "decrypt"), (minion, ciphertext))?)
         })
     }
 
-    fn stamp(&mut self, minion: &str, sent_at: Option<u64>) -> Option<Stamp> {
+    fn cipher(&self, minion: Option<&str>) -> Option<Box<dyn Cipher>> {
+        let object = self.ask(|keys| Ok(keys.call_method1("cipher", (minion,))?.extract()?))?;
+        let raised = Arc::clone(&self.raised);
+        Some(Box::new(Self { object, raised }))
+    }
+
+    fn stamp(&self, minion: &str, sent_at: Option<u64>) -> Option<Stamp> {
         self.ask(|keys| keys.call_method1("stamp", (minion, sent_at))?.extract())
+    }
+}
+
+impl Cipher for Callee {
+    fn has_session_key(&self) -> bool {
+        self.ask(|cipher| cipher.getattr("has_session_key")?.extract()) == Some(true)
+    }
+
+    fn update(&mut self, piece: &[u8]) {
+        self.ask(|cipher| cipher.call_method1("update", (piece,)).map(|_| Some(())));
+    }
+
+    fn verify(&mut self, signature: &[u8]) -> bool {
+        self.ask(|cipher| cipher.call_method1("verify", (signature,))?.extract()) == Some(true)
+    }
+
+    fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>> {
+        self.ask(|cipher| to_bytes(&cipher.call_method1("decrypt_blocks", (blocks,))?))
     }
 }
 
@@ -111,6 +143,7 @@ fn to_dict<'py>(py: Python<'py>, figures: &Statistics) -> PyResult<Bound<'py, Py
     dict.set_item("recent_wait_seconds", figures.recent_wait.as_secs_f64())?;
     dict.set_item("memory_bytes", figures.memory)?;
     dict.set_item("memory_limit_bytes", figures.memory_limit)?;
+    dict.set_item("disk_bytes", figures.disk)?;
     dict.set_item("overloaded", figures.is_overloaded)?;
     dict.set_item("requests_total", totals.requests)?;
     dict.set_item("skipped_total", totals.skipped)?;
@@ -130,13 +163,12 @@ fn run_broker(
 ) -> PyResult<()> {
     let py = warn.py();
     guarded(|| {
-        let mut broker = Broker::bind(
-            settings.try_into()?,
-            PythonKeys {
-                object: keys,
-                raised: None,
-            },
-        )?;
+        let raised = Arc::default();
+        let keys = Arc::new(Callee {
+            object: keys,
+            raised: Arc::clone(&raised),
+        });
+        let mut broker = Broker::bind(settings.try_into()?, keys)?;
         let mut turn = || {
             for warning in py.detach(|| broker.turn())? {
                 warn.call1((warning,))?;
@@ -144,11 +176,8 @@ fn run_broker(
             if let Some(statistics) = broker.take_statistics() {
                 report.call1((to_dict(py, &statistics)?,))?;
             }
-            broker
-                .keys
-                .raised
-                .take()
-                .map_or_else(|| py.check_signals(), Err)
+            let raised = lock(&raised).take();
+            raised.map_or_else(|| py.check_signals(), Err)
         };
         let end = loop {
             if let Err(end) = turn() {
@@ -192,10 +221,10 @@ impl WorkerLink {
         })
     }
 
-    fn reply(&mut self, py: Python<'_>, body: &[u8], is_rendered_pillar: bool) -> PyResult<()> {
+    fn reply(&self, py: Python<'_>, body: &[u8], is_rendered_pillar: bool) -> PyResult<()> {
         guarded(|| {
-            self.0.reply(body.to_vec(), is_rendered_pillar);
-            while !py.detach(|| self.0.flush())? {
+            let mut sent = 0;
+            while !py.detach(|| self.0.reply(body, is_rendered_pillar, &mut sent))? {
                 py.check_signals()?;
             }
             Ok(())

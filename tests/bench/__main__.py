@@ -21,6 +21,7 @@ LONG = {
     "git-growth": ["git_growth"],
     "delivery": ["beacon_delivery"],
     "herds": ["herd_chart"],
+    "slow-peers": ["slow_peers"],
 }
 ALL = {**USUAL, **LONG}
 

@@ -114,7 +114,7 @@ FIXED_LIMITS = [
     ("src/git/tree.rs", "MOST_ENTRIES"),
     ("src/git/tree.rs", "MOST_LINKS"),
     ("src/git/submodules.rs", "DEEPEST"),
-    ("src/request/broker/label.rs", "MAX_DECRYPTED"),
+    ("src/request/broker/scan.rs", "MAX_SCANNED"),
     ("src/request/broker/client.rs", "HANDSHAKE_TIMEOUT"),
     ("src/python/codec/mod.rs", "MAX_DEPTH"),
 ]

@@ -175,6 +175,7 @@ GIT_SUBMODULES = Switch("hotpath_git_submodules", False, if_unclear=False)
 REQUEST_BACKLOG_MB = Number("hotpath_request_backlog_mb", 512, minimum=1)
 
 BROKER_MEMORY_MB = Number("hotpath_broker_memory_mb", 256, minimum=8)
+BROKER_DISK_MB = Number("hotpath_broker_disk_mb", 8192, minimum=0)
 BROKER_KEEP_PILLAR_SECONDS = Number("hotpath_broker_keep_pillar_seconds", 5, minimum=0)
 
 #: Each of the above, by its key.

@@ -1,125 +1,214 @@
-//! A non-blocking socket with its decoder and the bytes that it has yet to send.
+//! A non-blocking socket, with the message that is coming in and those that wait to go out.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::task::Poll;
+use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
+use rustix::net;
 
-use super::budget::OVERHEAD;
+use super::admission::READ_SIZE;
+use super::body::Body;
+use super::memory::Charge;
+use super::store::{Cursor, Store};
 use super::zmtp::{self, Decoder, Role};
-use super::{Bytes, PeerId};
+use super::{PeerId, socket};
+
+/// What the bookkeeping for one outgoing message is taken to cost.
+const OUTGOING_OVERHEAD: usize = 256;
+
+/// A message whose body has been announced.
+#[derive(Debug)]
+pub struct Incoming {
+    pub envelope: Vec<u8>,
+    pub size: usize,
+    pub received: usize,
+    pub since: Instant,
+    /// Made when its first byte comes.
+    pub body: Option<Body>,
+}
+
+impl Incoming {
+    pub fn new(now: Instant, envelope: Vec<u8>, size: usize) -> Self {
+        Self {
+            envelope,
+            size,
+            received: 0,
+            since: now,
+            body: None,
+        }
+    }
+
+    pub fn missing(&self) -> usize {
+        self.size - self.received
+    }
+}
+
+#[derive(Debug)]
+struct Outgoing {
+    head: Vec<u8>,
+    body: Option<(Cursor, Charge)>,
+    size: usize,
+    sent: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SendError {
+    #[error(transparent)]
+    Socket(#[from] io::Error),
+    #[error(transparent)]
+    Disk(io::Error),
+}
 
 #[derive(Debug)]
 pub struct Connection {
     socket: OwnedFd,
+    id: PeerId,
+    role: Role,
     pub decoder: Decoder,
-    outbox: VecDeque<Bytes>,
-    /// How much of the first in the outbox has gone.
-    sent: usize,
-    outbox_size: usize,
+    pub incoming: Option<Incoming>,
+    outbox: VecDeque<Outgoing>,
     interest: EventFlags,
-}
-
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
 }
 
 impl Connection {
     /// A connection whose half of the handshake waits to be flushed.
-    pub fn new(socket: OwnedFd, role: Role, max_body: usize) -> Self {
+    pub fn new(socket: OwnedFd, id: PeerId, role: Role) -> Self {
         let mut connection = Self {
             socket,
-            decoder: Decoder::new(role, max_body),
+            id,
+            role,
+            decoder: Decoder::new(role),
+            incoming: None,
             outbox: VecDeque::new(),
-            sent: 0,
-            outbox_size: 0,
             interest: EventFlags::empty(),
         };
-        connection.push(Arc::new(role.opening()));
+        connection.push_command(role.opening());
         connection
     }
 
-    /// The memory that waits to be sent.
-    pub fn outbox_size(&self) -> usize {
-        self.outbox_size
+    /// How many messages wait to be sent.
+    pub fn outbox_len(&self) -> usize {
+        self.outbox.len()
     }
 
-    pub fn push_message(&mut self, envelope: &[u8], body: Bytes) {
-        self.push(Arc::new(zmtp::head(envelope, body.len())));
-        self.push(body);
+    /// Whether the peer has yet to make room for what we have to send.
+    pub fn is_backed_up(&self) -> bool {
+        !self.outbox.is_empty() || socket::has_unsent_bytes(&self.socket)
+    }
+
+    /// Whether the next bytes to send are being read from disk.
+    pub fn waits_for_disk(&self) -> bool {
+        let body = self.outbox.front().and_then(|first| first.body.as_ref());
+        body.is_some_and(|(cursor, _)| cursor.is_loading())
+    }
+
+    /// The bytes of replies that it holds, in memory or on disk.
+    pub fn held_for_sending(&self) -> usize {
+        let bodies = self
+            .outbox
+            .iter()
+            .filter_map(|message| message.body.as_ref());
+        (bodies.map(|(cursor, _)| OUTGOING_OVERHEAD + cursor.body().held())).sum()
+    }
+
+    pub fn push_message(&mut self, store: &Store, envelope: &[u8], body: Body) {
+        let head = zmtp::head(envelope, body.len());
+        let size = head.len() + body.len();
+        let charge = store.replies().charge(OUTGOING_OVERHEAD + head.len());
+        let cursor = if self.is_client() {
+            store.reply_cursor(body, self.id)
+        } else {
+            store.request_cursor(body, self.id)
+        };
+        self.outbox.push_back(Outgoing {
+            head,
+            body: Some((cursor, charge)),
+            size,
+            sent: 0,
+        });
     }
 
     /// Queues a ping or a pong, unless other bytes are on their way and will do as well.
-    pub fn push_heartbeat(&mut self, command: Vec<u8>) {
+    pub fn push_command(&mut self, command: Vec<u8>) {
         if self.outbox.is_empty() {
-            self.push(Arc::new(command));
+            self.outbox.push_back(Outgoing {
+                size: command.len(),
+                head: command,
+                body: None,
+                sent: 0,
+            });
         }
     }
 
-    fn push(&mut self, bytes: Bytes) {
-        self.outbox_size += OVERHEAD + bytes.len();
-        self.outbox.push_back(bytes);
-    }
-
-    /// Sends what the kernel will take, and returns how much that was.
-    pub fn flush(&mut self) -> io::Result<usize> {
-        let mut total = 0;
-        while let Some(first) = self.outbox.front() {
-            let second = self.outbox.get(1).map_or(&[][..], |bytes| bytes);
-            let slices = [IoSlice::new(&first[self.sent..]), IoSlice::new(second)];
-            let control = &mut SendAncillaryBuffer::default();
-            let count = match net::sendmsg(&self.socket, &slices, control, SendFlags::NOSIGNAL) {
-                Err(Errno::AGAIN) => break,
-                result => result?,
+    /// Sends what the kernel will take, up to one turn's worth, and returns how much that was.
+    pub fn flush(&mut self) -> Result<usize, SendError> {
+        let (mut total, is_client) = (0, self.is_client());
+        // A client whose reply is on disk is slow, and takes little at a time.
+        let load_size = if is_client { READ_SIZE / 4 } else { READ_SIZE };
+        while let Some(message) = self.outbox.front_mut() {
+            let in_head = message.sent.min(message.head.len());
+            let offset = message.sent - in_head;
+            let bytes = match &mut message.body {
+                Some((cursor, _)) if message.head.len() + offset < message.size => {
+                    match cursor.poll_at(offset, load_size) {
+                        Poll::Ready(bytes) => bytes.map_err(SendError::Disk)?,
+                        Poll::Pending => break,
+                    }
+                }
+                _ => &[],
             };
+            let head = &message.head[in_head..];
+            let count = socket::send(&self.socket, head, bytes)?;
+            let is_full = count < head.len() + bytes.len();
             total += count;
-            self.sent += count;
-            while let Some(length) = self.outbox.front().map(|bytes| bytes.len())
-                && length <= self.sent
-            {
+            message.sent += count;
+            if message.sent == message.size {
                 self.outbox.pop_front();
-                self.sent -= length;
-                self.outbox_size -= OVERHEAD + length;
+            } else if let Some((cursor, _)) = &mut message.body {
+                let offset = message.sent.saturating_sub(message.head.len());
+                cursor.body().discard_before(offset);
+                if is_client {
+                    cursor.release();
+                }
+            }
+            if is_full || total >= READ_SIZE {
+                break;
             }
         }
         if self.outbox.is_empty() {
-            self.outbox.shrink_to(4);
+            self.outbox.shrink_to(1);
         }
         Ok(total)
     }
 
     /// Drops what is unsent and tells the peer that no more will come. Reading still works.
     pub fn stop_sending(&mut self) {
-        (self.outbox, self.sent, self.outbox_size) = (VecDeque::new(), 0, 0);
+        self.outbox = VecDeque::new();
         // It fails only if the connection is already broken.
         let _ = net::shutdown(&self.socket, net::Shutdown::Write);
     }
 
+    pub fn has_input(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.socket).is_ok_and(|count| count > 0)
+    }
+
+    /// Reads no further than the end of the current header, frame or body.
+    ///
     /// Returns what has come, which may be nothing. The end of the stream is an error.
     pub fn read<'a>(&self, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        match net::recv(&self.socket, &mut *buffer, RecvFlags::empty()) {
-            Ok((0, _)) => Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok((count, _)) => Ok(&buffer[..count]),
-            Err(Errno::AGAIN) => Ok(&[]),
-            Err(error) => Err(error.into()),
-        }
+        let missing = (self.incoming.as_ref()).map_or(self.decoder.missing(), Incoming::missing);
+        let size = missing.min(buffer.len());
+        socket::receive(&self.socket, &mut buffer[..size])
     }
 
     /// Has `poller` report `interest`, and room to send while there is something to send.
-    pub fn watch(
-        &mut self,
-        poller: &OwnedFd,
-        id: PeerId,
-        mut interest: EventFlags,
-    ) -> io::Result<()> {
-        interest.set(EventFlags::OUT, !self.outbox.is_empty());
-        let data = EventData::new_u64(id);
+    pub fn watch(&mut self, poller: &OwnedFd, mut interest: EventFlags) -> io::Result<()> {
+        let can_send = !self.outbox.is_empty() && !self.waits_for_disk();
+        interest.set(EventFlags::OUT, can_send);
+        let data = EventData::new_u64(self.id);
         if interest == self.interest {
             return Ok(());
         } else if interest.is_empty() {
@@ -132,5 +221,9 @@ impl Connection {
         }
         self.interest = interest;
         Ok(())
+    }
+
+    fn is_client(&self) -> bool {
+        matches!(self.role, Role::Router)
     }
 }

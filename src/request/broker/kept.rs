@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::Bytes;
-use super::budget::OVERHEAD;
-use super::label::Stamp;
+use super::body::Body;
+use super::label::PillarKey;
 
-/// What makes two pillar requests one: the same encrypted bytes, under the same keys.
-pub type PillarKey = (Stamp, Bytes);
+/// What the bookkeeping for one pillar is taken to cost, beside its bytes.
+const OVERHEAD: usize = 1024;
 
 #[derive(Debug)]
 pub struct Kept {
     lifetime: Duration,
     capacity: usize,
     size: usize,
-    replies: BTreeMap<PillarKey, Bytes>,
+    replies: BTreeMap<PillarKey, Body>,
     by_age: VecDeque<(Instant, PillarKey)>,
 }
 
@@ -34,14 +33,16 @@ impl Kept {
         self.size
     }
 
-    pub fn get(&mut self, now: Instant, key: &PillarKey) -> Option<Bytes> {
+    pub fn get(&mut self, now: Instant, key: &PillarKey) -> Option<Body> {
         self.expire(now);
         self.replies.get(key).cloned()
     }
 
-    /// `key` is never here already: its request would have been answered, not run.
-    pub fn insert(&mut self, now: Instant, key: PillarKey, reply: Bytes) {
-        self.size += size(&key, &reply);
+    pub fn insert(&mut self, now: Instant, key: PillarKey, reply: Body) {
+        if self.replies.contains_key(&key) {
+            return;
+        }
+        self.size += OVERHEAD + reply.len();
         self.by_age.push_back((now, key.clone()));
         self.replies.insert(key, reply);
         self.expire(now);
@@ -53,14 +54,10 @@ impl Kept {
                 return;
             }
             if let Some(reply) = self.replies.remove(key) {
-                self.size -= size(key, &reply);
+                self.size -= OVERHEAD + reply.len();
             }
             self.by_age.pop_front();
         }
         self.by_age.shrink_to_fit();
     }
-}
-
-fn size((_, request): &PillarKey, reply: &Bytes) -> usize {
-    OVERHEAD + request.len() + reply.len()
 }

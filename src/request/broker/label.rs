@@ -2,21 +2,32 @@
 //!
 //! A label decides when a request runs, and never whether it is allowed: the worker gets the
 //! original bytes and makes all of Salt's checks.
+//!
+//! Labelling takes small steps, so that no request makes the others wait. A large one is never held
+//! whole: its signature is checked piece by piece, and then it is decrypted as far as its command.
 
 use std::collections::HashMap;
 use std::fmt;
+use std::hash::{DefaultHasher, Hasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::PeerId;
-use crate::msgpack::{self, Reader, Token};
+use super::body::{Body, MIN_SPOOLED};
+use super::scan::{self, Error, Field, Scanner, Source};
+use crate::msgpack::{Reader, Token};
 
-/// Everyone waits while a request is decrypted. A larger one is, only if nothing else tells whose
-/// it is.
-const MAX_DECRYPTED: usize = 4 << 20;
+/// The most ciphertext that is decrypted in one step, and the most whose signature is checked.
+const STEP: usize = 64 << 10;
+const CHECK_STEP: usize = 256 << 10;
+/// Salt's ciphertext is an initial vector, blocks of AES-CBC, and a signature of both.
+const BLOCK: usize = 16;
+const SIGNATURE: usize = 32;
 /// A minion's id is a file name.
 const MAX_ID: usize = 255;
-/// An initial vector, one block and a signature.
-const SHORTEST_CIPHERTEXT: usize = 64;
+const SHORTEST_CIPHERTEXT: usize = 2 * BLOCK + SIGNATURE;
+/// A pillar request with more than this outside its load shares no reply.
+const MAX_AROUND_LOAD: usize = 400;
 /// What Salt puts before the msgpack in a plain text.
 const PLAIN_TEXT_MARK: &[u8] = b"pickle::";
 
@@ -24,12 +35,29 @@ const PLAIN_TEXT_MARK: &[u8] = b"pickle::";
 pub type Stamp = i64;
 
 /// The master's keys, and Salt's own decryption.
-pub trait Keys {
+pub trait Keys: fmt::Debug + Send + Sync {
     /// Decrypts with the session key of `minion`, or else the shared key.
-    fn decrypt(&mut self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>>;
+    fn decrypt(&self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>>;
+
+    /// The same key, for a ciphertext that comes in pieces.
+    fn cipher(&self, minion: Option<&str>) -> Option<Box<dyn Cipher>>;
 
     /// `None` if the minion's key is gone, or a request made at `sent_at` has expired.
-    fn stamp(&mut self, minion: &str, sent_at: Option<u64>) -> Option<Stamp>;
+    fn stamp(&self, minion: &str, sent_at: Option<u64>) -> Option<Stamp>;
+}
+
+/// Checks and decrypts one ciphertext in pieces.
+pub trait Cipher: Send {
+    /// Whether the key is one minion's own, and not the shared one.
+    fn has_session_key(&self) -> bool;
+
+    /// Takes the next piece of what was signed.
+    fn update(&mut self, piece: &[u8]);
+
+    fn verify(&mut self, signature: &[u8]) -> bool;
+
+    /// Decrypts whole blocks. The first serves as the initial vector, and has no plain text.
+    fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>>;
 }
 
 /// Whose turn a request uses.
@@ -48,15 +76,32 @@ impl fmt::Display for Sender {
     }
 }
 
+/// What makes two pillar requests one: the same bytes, under the same keys.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PillarKey {
+    pub stamp: Stamp,
+    /// The request, with its ciphertext cut down to the signature, which has been checked.
+    pub request: Arc<[u8]>,
+}
+
+/// Writes of one minion whose order matters, whichever connections they come on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stream {
+    Events,
+    /// With a hash of the file's path.
+    Upload(u64),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     SignIn,
-    /// Without a stamp it shares no other request's reply.
-    Pillar(Option<Stamp>),
-    /// Asks the file server, and changes nothing.
+    Pillar,
+    /// Asks the file server for something small, and changes nothing.
     Read,
-    /// Runs after its sender's earlier records have ended.
-    Record,
+    /// The same, for a file's content or a listing.
+    Download,
+    /// Changes something, so it always runs, after the writes before it on its connection.
+    Write(Option<Stream>),
     /// Always runs, and waits for nothing.
     Other,
     /// Like `Other`, but most likely a worker will refuse it.
@@ -72,28 +117,30 @@ impl Kind {
         }
     }
 
-    fn of_encrypted(command: &str) -> Self {
+    fn of_encrypted(command: &str, path: Option<&Field>) -> Self {
         match command {
-            "_pillar" => Self::Pillar(None),
+            "_pillar" => Self::Pillar,
+            "_file_find" | "_file_hash" | "_file_hash_and_stat" | "_file_envs" => Self::Read,
             "_serve_file"
-            | "_file_find"
-            | "_file_hash"
-            | "_file_hash_and_stat"
             | "_file_list"
             | "_file_list_emptydirs"
             | "_dir_list"
-            | "_symlink_list"
-            | "_file_envs" => Self::Read,
-            // The first three may wait for a job, and so for a return from the same minion.
+            | "_symlink_list" => Self::Download,
+            "_minion_event" => Self::Write(Some(Stream::Events)),
+            "_file_recv" => {
+                let mut hasher = DefaultHasher::new();
+                hasher.write(path.map_or(&[], |path| &path.head));
+                Self::Write(Some(Stream::Upload(hasher.finish())))
+            }
             "minion_runner" | "minion_pub" | "minion_publish" | "pub_ret" | "_mine_get"
             | "_master_tops" | "_master_opts" | "verify_minion" => Self::Other,
-            _ => Self::Record,
+            _ => Self::Write(None),
         }
     }
 
     /// Whether running it is pointless once nobody waits for the answer.
     pub fn is_only_a_question(self) -> bool {
-        matches!(self, Self::Pillar(_) | Self::Read)
+        matches!(self, Self::Pillar | Self::Read | Self::Download)
     }
 }
 
@@ -104,6 +151,8 @@ pub struct Label {
     pub pool: usize,
     /// It was decrypted, so its sender has a key.
     pub is_signed_in: bool,
+    /// Without one, it shares no other request's reply.
+    pub pillar_key: Option<PillarKey>,
 }
 
 /// Which pool of workers runs each command.
@@ -113,124 +162,194 @@ pub struct Routes {
     pub default: usize,
 }
 
-/// A request that is not one msgpack value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NotMsgpack;
-
-impl From<msgpack::Error> for NotMsgpack {
-    fn from(_: msgpack::Error) -> Self {
-        Self
+impl Routes {
+    fn label(&self, kind: Kind, client: PeerId, command: Option<&str>) -> Label {
+        let pool = command.and_then(|command| self.by_command.get(command));
+        Label {
+            kind,
+            sender: Sender::Connection(client),
+            pool: pool.copied().unwrap_or(self.default),
+            is_signed_in: false,
+            pillar_key: None,
+        }
     }
 }
 
-/// Labels the request `body`, which came from `client`.
-pub fn label(
-    body: &[u8],
+/// Labels `request`, which came from `client`. The error is never `Unreadable`: that is a label.
+///
+/// Before a long check under one minion's key begins, `on_session_key` is told that minion.
+pub async fn label(
+    request: impl Source,
     client: PeerId,
     routes: &Routes,
-    keys: &mut impl Keys,
-) -> Result<Label, NotMsgpack> {
-    let mut reader = Reader::new(body);
-    let [enc, load, version, id] = fields(&mut reader, ["enc", "load", "version", "id"])?;
-    if !reader.is_empty() {
-        return Err(NotMsgpack);
+    keys: &dyn Keys,
+    on_session_key: impl FnOnce(&str),
+) -> Result<Label, Error> {
+    match read_label(request, client, routes, keys, on_session_key).await {
+        Err(Error::Unreadable) => Ok(routes.label(Kind::Unreadable, client, None)),
+        result => result,
     }
-    let label = |kind, minion: Option<&str>, command: Option<&str>| Label {
-        kind,
-        sender: minion.map_or(Sender::Connection(client), |id| Sender::Minion(id.into())),
-        pool: (command.and_then(|command| routes.by_command.get(command).copied()))
-            .unwrap_or(routes.default),
-        is_signed_in: false,
-    };
+}
 
-    let (Some(enc), Some(mut load)) = (text(enc), load) else {
-        return Ok(label(Kind::Unreadable, None, None));
-    };
+async fn read_label(
+    request: impl Source,
+    client: PeerId,
+    routes: &Routes,
+    keys: &dyn Keys,
+    on_session_key: impl FnOnce(&str),
+) -> Result<Label, Error> {
+    let mut outer = Scanner::new(request);
+    let [enc, load, version, id] =
+        (outer.fields(["enc", "load", "version", "id"], |_| false)).await?;
+    if !outer.is_at_end() {
+        return Err(Error::NotMsgpack);
+    }
+    let (enc, load) = text(enc.as_ref()).zip(load).ok_or(Error::Unreadable)?;
     if enc != "aes" {
-        let [command, id, key] = fields(&mut load, ["cmd", "id", "pub"])?;
-        let command = text(command);
+        outer.position = load.range.start;
+        let [command, id, key] = outer.fields(["cmd", "id", "pub"], |_| false).await?;
+        let command = text(command.as_ref());
+        let is_string = |field: Option<Field>| field.is_some_and(|field| field.string().is_some());
         let kind = match Kind::of_clear(command.unwrap_or_default()) {
-            Kind::SignIn if text(id).and(text(key)).is_none() => Kind::Unreadable,
+            Kind::SignIn if !(is_string(id) && is_string(key)) => Kind::Unreadable,
             kind => kind,
         };
-        return Ok(label(kind, None, command));
+        return Ok(routes.label(kind, client, command));
     }
 
-    let claimed = minion_id(id).filter(|_| number(version) > Some(2));
-    let plain_text = match load.token()? {
-        Token::Str(bytes) | Token::Bin(bytes)
-            if bytes.len() > MAX_DECRYPTED && claimed.is_some() =>
-        {
-            return Ok(label(Kind::Record, claimed, None));
+    let claimed = minion_id(id.as_ref()).filter(|_| version.and_then(|it| it.number()) > Some(2));
+    let ciphertext = load.string().ok_or(Error::Unreadable)?;
+    let mut request = outer.into_source();
+    let [command, id, sent_at, path] = if ciphertext.len() <= STEP {
+        let plain_text = keys.decrypt(claimed, &request.read(ciphertext.clone()).await?);
+        let plain_text = plain_text.ok_or(Error::Unreadable)?;
+        load_fields(&plain_text[..], false).await?
+    } else {
+        let cipher = keys.cipher(claimed).ok_or(Error::Unreadable)?;
+        if let Some(minion) = claimed.filter(|_| cipher.has_session_key()) {
+            on_session_key(minion);
         }
-        Token::Str(bytes) | Token::Bin(bytes) => keys.decrypt(claimed, bytes),
-        _ => None,
+        let plain_text = PlainText::verify(&mut request, ciphertext.clone(), cipher).await?;
+        load_fields(plain_text, true).await?
     };
-    let Some([command, id, sent_at]) = (plain_text.as_deref())
-        .and_then(|plain_text| plain_text.strip_prefix(PLAIN_TEXT_MARK))
-        .and_then(|load| fields(&mut Reader::new(load), ["cmd", "id", "ts"]).ok())
-    else {
-        return Ok(label(Kind::Unreadable, None, None));
+
+    let (command, minion) = (text(command.as_ref()), claimed.or(minion_id(id.as_ref())));
+    let kind = Kind::of_encrypted(command.unwrap_or_default(), path.as_ref());
+    let mut label = routes.label(kind, client, command);
+    label.is_signed_in = true;
+    if let Some(minion) = minion {
+        label.sender = Sender::Minion(minion.into());
+        if kind == Kind::Pillar
+            && request.len() - ciphertext.len() <= MAX_AROUND_LOAD
+            && let Some(stamp) = keys.stamp(minion, sent_at.and_then(|it| it.number()))
+        {
+            let signature = ciphertext.end.saturating_sub(SIGNATURE);
+            let before = request.read(0..ciphertext.start).await?;
+            let after = request.read(signature..request.len()).await?;
+            let request = [before, after].concat().into();
+            label.pillar_key = Some(PillarKey { stamp, request });
+        }
+    }
+    Ok(label)
+}
+
+/// Finds the command, the minion, the time and the path in a decrypted load.
+async fn load_fields(plain_text: impl Source, is_large: bool) -> Result<[Option<Field>; 4], Error> {
+    let is_enough = |[command, id, _, path]: &[Option<Field>; 4]| {
+        let has_details = match text(command.as_ref()) {
+            // Salt adds the time last.
+            None | Some("_pillar") => false,
+            Some("_file_recv") => path.is_some(),
+            Some(_) => true,
+        };
+        is_large && id.is_some() && has_details
     };
-    let (command, minion) = (text(command), claimed.or(minion_id(id)));
-    let kind = match Kind::of_encrypted(command.unwrap_or_default()) {
-        Kind::Pillar(_) => Kind::Pillar(minion.and_then(|id| keys.stamp(id, number(sent_at)))),
-        kind => kind,
+    let mut scanner = Scanner::new(plain_text);
+    let scan = async {
+        scanner.expect(PLAIN_TEXT_MARK).await?;
+        scanner.fields(["cmd", "id", "ts", "path"], is_enough).await
     };
-    Ok(Label {
-        is_signed_in: true,
-        ..label(kind, minion, command)
-    })
+    match scan.await {
+        Err(Error::NotMsgpack) => Err(Error::Unreadable),
+        // Its command lies too far in. Its signature was good all the same.
+        Err(Error::Unreadable) => Ok([const { None }; 4]),
+        result => result,
+    }
+}
+
+/// Decrypts any part of a ciphertext on demand. Its padding is left on.
+struct PlainText<'a, S> {
+    request: &'a mut S,
+    /// The initial vector and the blocks.
+    signed: Range<usize>,
+    cipher: Box<dyn Cipher>,
+}
+
+impl<'a, S: Source> PlainText<'a, S> {
+    /// Nothing is decrypted before the signature has been checked, so a forger learns nothing.
+    async fn verify(
+        request: &'a mut S,
+        ciphertext: Range<usize>,
+        mut cipher: Box<dyn Cipher>,
+    ) -> Result<Self, Error> {
+        if !ciphertext.len().is_multiple_of(BLOCK) {
+            return Err(Error::Unreadable);
+        }
+        let signed = ciphertext.start..ciphertext.end - SIGNATURE;
+        for start in signed.clone().step_by(CHECK_STEP) {
+            scan::yield_now().await;
+            let piece = request
+                .read(start..signed.end.min(start + CHECK_STEP))
+                .await?;
+            cipher.update(&piece);
+        }
+        let signature = request.read(signed.end..ciphertext.end).await?;
+        if !cipher.verify(&signature) {
+            return Err(Error::Unreadable);
+        }
+        Ok(Self {
+            request,
+            signed,
+            cipher,
+        })
+    }
+}
+
+impl<S: Source> Source for PlainText<'_, S> {
+    fn len(&self) -> usize {
+        self.signed.len() - BLOCK
+    }
+
+    async fn read(&mut self, range: Range<usize>) -> Result<Vec<u8>, Error> {
+        let skipped = range.start % BLOCK;
+        let first = self.signed.start + range.start - skipped;
+        let end = self.signed.start + BLOCK + range.end.next_multiple_of(BLOCK);
+        let blocks = self.request.read(first..end).await?;
+        let plain_text = self.cipher.decrypt_blocks(&blocks).unwrap_or_default();
+        let wanted = plain_text.get(skipped..skipped + range.len());
+        wanted.map(<[u8]>::to_vec).ok_or(Error::Unreadable)
+    }
 }
 
 /// Whether a worker's reply to an encrypted request is in the clear, as only an error is.
-pub fn is_refusal(reply: &[u8]) -> bool {
-    let mut reader = Reader::new(reply);
-    match reader.clone().token() {
+pub fn is_refusal(reply: &Body) -> bool {
+    let Some(whole) = reply.chunk_at(0).filter(|_| reply.len() < MIN_SPOOLED) else {
+        return false;
+    };
+    match Reader::new(whole.from(0)).token() {
         Ok(Token::Str(bytes) | Token::Bin(bytes)) => bytes.len() < SHORTEST_CIPHERTEXT,
         // A cluster that is not ready says so in a clear load.
-        _ => fields(&mut reader, ["enc"]).is_ok_and(|[enc]| text(enc) == Some("clear")),
+        _ => scan::finish(Scanner::new(whole.from(0)).fields(["enc"], |_| false))
+            .is_ok_and(|[enc]| text(enc.as_ref()) == Some("clear")),
     }
 }
 
-/// Reads one value. If it is a map, returns a reader at the value of each of `names`.
-fn fields<'a, const N: usize>(
-    reader: &mut Reader<'a>,
-    names: [&str; N],
-) -> Result<[Option<Reader<'a>>; N], msgpack::Error> {
-    let mut found = [const { None }; N];
-    let Token::Map(length) = reader.clone().token()? else {
-        return reader.skip().map(|_| found);
-    };
-    reader.token()?;
-    for _ in 0..length {
-        if let Token::Str(key) | Token::Bin(key) = reader.skip()?
-            && let Some(index) = names.iter().position(|name| name.as_bytes() == key)
-        {
-            // As in Python, the last of two equal keys counts.
-            found[index] = Some(reader.clone());
-        }
-        reader.skip()?;
-    }
-    Ok(found)
+fn text(field: Option<&Field>) -> Option<&str> {
+    field?.text()
 }
 
-fn text(field: Option<Reader<'_>>) -> Option<&str> {
-    match field?.token() {
-        Ok(Token::Str(bytes) | Token::Bin(bytes)) => str::from_utf8(bytes).ok(),
-        _ => None,
-    }
-}
-
-fn minion_id(field: Option<Reader<'_>>) -> Option<&str> {
+fn minion_id(field: Option<&Field>) -> Option<&str> {
     text(field).filter(|id| id.len() <= MAX_ID)
-}
-
-fn number(field: Option<Reader<'_>>) -> Option<u64> {
-    match field?.token() {
-        Ok(Token::Unsigned(number)) => Some(number),
-        _ => None,
-    }
 }
 
 #[cfg(test)]
@@ -242,15 +361,51 @@ mod tests {
 
     use super::*;
 
-    /// A cipher that changes nothing, and has no key for the minion `stranger`.
-    struct NullCipher;
+    /// Its blocks are the plain text, its signature is their sum, and it has no key for `stranger`.
+    #[derive(Debug, Default)]
+    struct NullCipher(u8);
 
-    impl Keys for NullCipher {
-        fn decrypt(&mut self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>> {
-            (minion != Some("stranger")).then(|| ciphertext.to_vec())
+    impl NullCipher {
+        fn encrypt(plain_text: &[u8]) -> Vec<u8> {
+            let (mut cipher, mut out) = (Self::default(), [&[0; BLOCK], plain_text].concat());
+            out.resize(out.len().next_multiple_of(BLOCK), 0);
+            out.chunks(STEP).for_each(|piece| cipher.update(piece));
+            [out, vec![cipher.0; SIGNATURE]].concat()
+        }
+    }
+
+    impl Cipher for NullCipher {
+        fn has_session_key(&self) -> bool {
+            true
         }
 
-        fn stamp(&mut self, _: &str, _: Option<u64>) -> Option<Stamp> {
+        fn update(&mut self, piece: &[u8]) {
+            assert!(piece.len() <= CHECK_STEP);
+            self.0 = (piece.iter()).fold(self.0, |sum, &byte| sum.wrapping_add(byte));
+        }
+
+        fn verify(&mut self, signature: &[u8]) -> bool {
+            signature == [self.0; SIGNATURE]
+        }
+
+        fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>> {
+            assert!(blocks.len() <= STEP && blocks.len().is_multiple_of(BLOCK));
+            Some(blocks[BLOCK..].to_vec())
+        }
+    }
+
+    impl Keys for NullCipher {
+        fn decrypt(&self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>> {
+            assert!(ciphertext.len() <= STEP);
+            self.cipher(minion)?;
+            (ciphertext.get(BLOCK..ciphertext.len().checked_sub(SIGNATURE)?)).map(<[u8]>::to_vec)
+        }
+
+        fn cipher(&self, minion: Option<&str>) -> Option<Box<dyn Cipher>> {
+            (minion != Some("stranger")).then(|| Box::new(Self::default()) as _)
+        }
+
+        fn stamp(&self, _: &str, _: Option<u64>) -> Option<Stamp> {
             Some(7)
         }
     }
@@ -272,7 +427,7 @@ mod tests {
     }
 
     fn encrypted(version: u8, id: &str, load: &[(&str, Vec<u8>)]) -> Vec<u8> {
-        let load = bin([PLAIN_TEXT_MARK, &map(load)].concat());
+        let load = bin(NullCipher::encrypt(&[PLAIN_TEXT_MARK, &map(load)].concat()));
         map(&[
             ("enc", bin("aes")),
             ("load", load),
@@ -281,12 +436,17 @@ mod tests {
         ])
     }
 
-    fn read(body: &[u8]) -> Result<(Kind, Sender, usize), NotMsgpack> {
+    /// `None` means that it is not msgpack.
+    fn label_of(body: &[u8]) -> Option<Label> {
         let routes = Routes {
             by_command: [("_auth".into(), 1), ("_pillar".into(), 2)].into(),
             default: 0,
         };
-        label(body, 9, &routes, &mut NullCipher).map(|it| (it.kind, it.sender, it.pool))
+        scan::finish(label(body, 9, &routes, &NullCipher::default(), |_| {})).ok()
+    }
+
+    fn read(body: &[u8]) -> Option<(Kind, Sender, usize)> {
+        label_of(body).map(|label| (label.kind, label.sender, label.pool))
     }
 
     fn minion(id: &str) -> Sender {
@@ -296,14 +456,16 @@ mod tests {
     #[test]
     fn only_exact_names_are_questions() {
         for (command, kind, pool) in [
-            ("_pillar", Kind::Pillar(Some(7)), 2),
-            ("_file_list", Kind::Read, 0),
-            ("_file_recv", Kind::Record, 0),
-            ("_pillar_2", Kind::Record, 0),
+            ("_pillar", Kind::Pillar, 2),
+            ("_file_hash", Kind::Read, 0),
+            ("_file_list", Kind::Download, 0),
+            ("_minion_event", Kind::Write(Some(Stream::Events)), 0),
+            ("_syndic_return", Kind::Write(None), 0),
+            ("_pillar_2", Kind::Write(None), 0),
             ("minion_runner", Kind::Other, 0),
         ] {
             let request = encrypted(3, "web", &[("cmd", bin(command))]);
-            assert_eq!(read(&request), Ok((kind, minion("web"), pool)));
+            assert_eq!(read(&request), Some((kind, minion("web"), pool)));
         }
     }
 
@@ -315,7 +477,10 @@ mod tests {
             ("cmd", bin("_return")),
             ("data", nested),
         ];
-        assert_eq!(read(&encrypted(3, "web", &load)).unwrap().0, Kind::Record);
+        assert_eq!(
+            read(&encrypted(3, "web", &load)).unwrap().0,
+            Kind::Write(None)
+        );
     }
 
     #[test]
@@ -326,7 +491,7 @@ mod tests {
             minion("inner")
         );
         let unverified = (Kind::Unreadable, Sender::Connection(9), 0);
-        assert_eq!(read(&encrypted(3, "stranger", &load)), Ok(unverified));
+        assert_eq!(read(&encrypted(3, "stranger", &load)), Some(unverified));
     }
 
     #[test]
@@ -337,30 +502,58 @@ mod tests {
         };
         assert_eq!(
             read(&clear("_auth")),
-            Ok((Kind::SignIn, Sender::Connection(9), 1))
+            Some((Kind::SignIn, Sender::Connection(9), 1))
         );
         assert_eq!(read(&clear("_pillar")).unwrap().0, Kind::Unreadable);
     }
 
     #[test]
-    fn a_large_request_is_decrypted_only_to_find_its_sender() {
-        let load = [
-            ("cmd", bin("_pillar")),
-            ("grains", bin(vec![0; MAX_DECRYPTED])),
-            ("id", bin("web")),
-        ];
-        assert_eq!(
-            read(&encrypted(3, "web", &load)),
-            Ok((Kind::Record, minion("web"), 0))
-        );
-        assert_eq!(
-            read(&encrypted(2, "", &load)),
-            Ok((Kind::Pillar(Some(7)), minion("web"), 2))
-        );
+    fn a_large_request_gets_the_label_of_a_small_one_unless_it_is_forged() {
+        for version in [2, 3] {
+            for size in [1, STEP - 100, STEP, 5 << 20] {
+                let load = [
+                    ("grains", bin(vec![1; size])),
+                    ("id", bin("web")),
+                    ("cmd", bin("_pillar")),
+                ];
+                let mut request = encrypted(version, "web", &load);
+                assert_eq!(read(&request), Some((Kind::Pillar, minion("web"), 2)));
+                assert!(
+                    label_of(&request)
+                        .unwrap()
+                        .pillar_key
+                        .unwrap()
+                        .request
+                        .len()
+                        < 100
+                );
+                if size >= STEP {
+                    request[size / 2] += 1;
+                    let unverified = (Kind::Unreadable, Sender::Connection(9), 0);
+                    assert_eq!(read(&request), Some(unverified));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_upload_is_known_by_its_path() {
+        let kind = |path, size| {
+            let load = [
+                ("cmd", bin("_file_recv")),
+                ("id", bin("web")),
+                ("data", bin(vec![0; size])),
+                ("path", bin(path)),
+            ];
+            read(&encrypted(3, "web", &load)).unwrap().0
+        };
+        assert_eq!(kind("a", 1), kind("a", 1 << 20));
+        assert_ne!(kind("a", 1), kind("b", 1));
     }
 
     #[test]
     fn only_a_reply_in_the_clear_is_a_refusal() {
+        let is_refusal = |reply: &[u8]| is_refusal(&Body::of(reply));
         assert!(is_refusal(&bin("bad load")));
         assert!(is_refusal(&map(&[("enc", bin("clear"))])));
         assert!(!is_refusal(&bin([0xff; SHORTEST_CIPHERTEXT])));
@@ -383,7 +576,7 @@ mod tests {
             }
             let mut reader = Reader::new(&body);
             let is_msgpack = reader.skip().is_ok() && reader.is_empty();
-            prop_assert_eq!(read(&body) != Err(NotMsgpack), is_msgpack);
+            prop_assert_eq!(read(&body).is_some(), is_msgpack);
         }
     }
 }

@@ -4,16 +4,15 @@
 //! its worker is busy, so to the broker a connected worker without a request is truly idle.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::connection::Connection;
 use super::endpoint::Endpoint;
-use super::zmtp::{DELIMITER, Event, Role};
+use super::socket;
+use super::zmtp::{self, DELIMITER, Decoder, Event, Role};
 use crate::fork::PrivateFd;
 
 /// The envelope of a reply that is a pillar without errors.
@@ -56,26 +55,40 @@ impl Briefing {
 }
 
 #[derive(Debug)]
+struct Request {
+    briefing: Briefing,
+    size: usize,
+    bytes: Vec<u8>,
+}
+
+#[derive(Debug)]
 pub struct WorkerLink {
     /// Private, so that a job that outlives its worker does not make the worker seem alive.
-    connection: PrivateFd<Connection>,
+    socket: PrivateFd<OwnedFd>,
+    decoder: Decoder,
     buffer: Box<[u8]>,
+    request: Option<Request>,
 }
 
 impl WorkerLink {
     pub fn connect(endpoint: &Endpoint) -> io::Result<Self> {
-        let open = || Ok(Connection::new(endpoint.connect()?, Role::Rep, usize::MAX));
-        let mut connection = PrivateFd::open(open)?;
-        connection.flush()?;
+        let socket = PrivateFd::open(|| endpoint.connect())?;
+        let opening = Role::Rep.opening();
+        // A new socket has room for that much.
+        if socket::send(&socket, &opening, &[])? < opening.len() {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
         Ok(Self {
-            connection,
+            socket,
+            decoder: Decoder::new(Role::Rep),
             buffer: vec![0; 64 << 10].into(),
+            request: None,
         })
     }
 
     /// What to watch for reading.
     pub fn descriptor(&self) -> RawFd {
-        self.connection.as_fd().as_raw_fd()
+        self.socket.as_raw_fd()
     }
 
     /// The next request, if all of it has come.
@@ -83,38 +96,55 @@ impl WorkerLink {
     /// An error means that the broker has gone.
     pub fn receive(&mut self) -> io::Result<Option<(Vec<u8>, Briefing)>> {
         loop {
-            let mut input = self.connection.read(&mut self.buffer)?;
+            let mut input = socket::receive(&self.socket, &mut self.buffer)?;
             if input.is_empty() {
                 return Ok(None);
             }
-            let decoder = &mut self.connection.decoder;
-            while let Some(event) = decoder.feed(&mut input).map_err(io::Error::other)? {
-                // The broker sends nothing more until it has the reply.
-                if let Event::Message { envelope, body } = event {
+            while self.request.is_none()
+                && let Some(event) = self.decoder.feed(&mut input).map_err(io::Error::other)?
+            {
+                if let Event::Message { envelope, size } = event {
+                    let mut bytes = Vec::new();
+                    bytes.try_reserve_exact(size)?;
                     let briefing = Briefing::from_envelope(&envelope).unwrap_or_default();
-                    return Ok(Some((body, briefing)));
+                    self.request = Some(Request {
+                        briefing,
+                        size,
+                        bytes,
+                    });
                 }
+            }
+            // The broker sends nothing more until it has the reply.
+            if let Some(request) = &mut self.request {
+                request.bytes.extend(input);
+            }
+            if let Some(request) = self.request.take_if(|it| it.bytes.len() >= it.size) {
+                return Ok(Some((request.bytes, request.briefing)));
             }
         }
     }
 
-    /// Queues the reply, for `flush` to send.
-    pub fn reply(&mut self, body: Vec<u8>, is_rendered_pillar: bool) {
+    /// Sends more of the reply `body`, for a moment at most, and returns whether all has gone.
+    ///
+    /// `sent` begins at zero, and keeps the progress between calls.
+    pub fn reply(
+        &self,
+        body: &[u8],
+        is_rendered_pillar: bool,
+        sent: &mut usize,
+    ) -> io::Result<bool> {
         let envelope = if is_rendered_pillar {
             RENDERED
         } else {
             DELIMITER
         };
-        self.connection.push_message(envelope, Arc::new(body));
-    }
-
-    /// Sends for a moment at most, and returns whether all has gone.
-    pub fn flush(&mut self) -> io::Result<bool> {
-        self.connection.flush()?;
-        if self.connection.outbox_size() == 0 {
+        let head = zmtp::head(envelope, body.len());
+        let in_head = head.len().min(*sent);
+        *sent += socket::send(&self.socket, &head[in_head..], &body[*sent - in_head..])?;
+        if *sent == head.len() + body.len() {
             return Ok(true);
         }
-        let mut writable = [PollFd::new(&*self.connection, PollFlags::OUT)];
+        let mut writable = [PollFd::new(&*self.socket, PollFlags::OUT)];
         match poll(&mut writable, Some(&SEND_WAIT)) {
             Ok(_) | Err(Errno::INTR) => Ok(false),
             Err(error) => Err(error.into()),

@@ -12,7 +12,6 @@ pub enum Topic {
     TooLarge,
     Garbage,
     Stalled,
-    Unread,
     Memory,
     Descriptors,
     Worker,
@@ -20,6 +19,7 @@ pub enum Topic {
     Spool,
     Refused,
     Unreadable,
+    Unverified,
 }
 
 #[derive(Debug)]
@@ -50,11 +50,6 @@ impl Notices {
             };
             self.quiet.insert(topic, quiet);
         }
-    }
-
-    /// Whether a message on `topic` would only be counted.
-    pub fn is_quiet(&self, topic: Topic) -> bool {
-        self.quiet.contains_key(&topic)
     }
 
     /// Takes the counts that are not due yet, as the broker stops.

@@ -2,33 +2,40 @@
 //!
 //! It does no I/O and reads no clock.
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::budget::OVERHEAD;
-use super::kept::{Kept, PillarKey};
-use super::label::{Kind, Label, Sender};
+use super::PeerId;
+use super::admission::Room;
+use super::body::Body;
+use super::kept::Kept;
+use super::label::{Kind, Label, PillarKey, Sender};
 use super::link::Briefing;
-use super::pool::{Class, Pool};
+use super::memory::Charge;
+use super::order::{Order, Sequence};
+use super::pool::{Class, HANG_TIMEOUT, Pool};
 use super::rota::{JobId, Ticket};
-use super::spool::Extent;
+use super::speeds::Speeds;
 use super::statistics::{Overload, RecentWaits, Statistics, Totals};
-use super::{Bytes, PeerId};
+
+/// An unverified request, which is one that no key has signed, is large above this size.
+const LARGE: usize = 64 << 10;
+/// What an unverified request counts for, beside its bytes.
+const OVERHEAD: usize = 2048;
+
+/// A pillar that has been retried and has run this long may hang, so it is started a second time.
+pub const RENDER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where a reply goes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub struct Asker {
     pub client: PeerId,
     pub identity: Option<Arc<[u8]>>,
     pub envelope: Vec<u8>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Body {
-    InMemory(Bytes),
-    Spooled(Extent),
+    /// For the bookkeeping of its request.
+    pub _charge: Option<Charge>,
 }
 
 /// A request to hand to a worker.
@@ -56,40 +63,43 @@ struct Job {
     arrived_at: Instant,
     ticket: Ticket,
     is_running: bool,
+    /// A retry has joined it.
+    is_retried: bool,
     /// Its queue, while it is in one.
     queued_in: Option<Class>,
     askers: Vec<Asker>,
     /// How many of the askers' connections are still open.
     listeners: usize,
-    size: usize,
+    /// Those in which later jobs wait for it, or it for earlier ones.
+    sequences: Vec<Sequence>,
+}
+
+fn is_large_and_unverified(label: &Label, body: &Body) -> bool {
+    !label.is_signed_in && body.len() > LARGE
 }
 
 impl Job {
-    fn pillar_key(&self) -> Option<PillarKey> {
-        match &self.body {
-            Body::InMemory(body) => pillar_key(&self.label, body),
-            Body::Spooled(_) => None,
+    fn unverified_size(&self) -> usize {
+        if self.label.is_signed_in {
+            0
+        } else {
+            OVERHEAD + self.body.len()
         }
     }
 
-    /// Returns the bytes of memory that it took before, and takes now.
-    fn replace_body(&mut self, body: Body) -> (usize, usize) {
-        let size = |body: &Body| match body {
-            Body::InMemory(bytes) => bytes.len(),
-            Body::Spooled(_) => 0,
-        };
-        let (before, after) = (size(&self.body), size(&body));
-        (self.body, self.size) = (body, self.size + after - before);
-        (before, after)
-    }
-
-    fn class(&self) -> Class {
+    fn class(&self, speeds: &Speeds) -> Class {
         match self.label.kind {
+            Kind::Pillar => Class::Pillar,
+            Kind::Download if speeds.is_fast(&self.label.sender) => Class::FastDownload,
+            Kind::Download => Class::Download,
+            _ if is_large_and_unverified(&self.label, &self.body) || self.body.is_on_disk() => {
+                Class::Bulk
+            }
             Kind::SignIn if self.listeners == 0 => Class::Leftover,
             Kind::SignIn => Class::SignIn,
-            Kind::Pillar(_) => Class::Pillar,
-            Kind::Read | Kind::Record => Class::Minion,
-            Kind::Other | Kind::Unreadable => Class::Other,
+            Kind::Read | Kind::Write(_) => Class::Minion,
+            Kind::Other => Class::Other,
+            Kind::Unreadable => Class::Unreadable,
         }
     }
 }
@@ -97,7 +107,14 @@ impl Job {
 #[derive(Debug)]
 struct Worker {
     pool: usize,
-    running: Option<(JobId, Instant)>,
+    running: Option<Running>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Running {
+    job: JobId,
+    class: Class,
+    since: Instant,
 }
 
 #[derive(Debug)]
@@ -110,10 +127,13 @@ pub struct Scheduler {
     awaited: BTreeSet<(PeerId, JobId)>,
     /// The pillars that a retry can join.
     pillars: BTreeMap<PillarKey, JobId>,
-    /// Each sender's records, in order. Only the first is queued or running.
-    records: BTreeMap<Sender, VecDeque<JobId>>,
+    order: Order,
     kept: Kept,
-    size: usize,
+    pub speeds: Speeds,
+    /// Past its limit, large unverified requests are refused, and abandoned ones dropped.
+    unverified_size: usize,
+    unverified_limit: usize,
+    dropped: usize,
     pub totals: Totals,
     waits: RecentWaits,
     overload: Overload,
@@ -122,7 +142,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(pools: usize, cores: usize, kept: Kept) -> Self {
+    pub fn new(pools: usize, cores: usize, kept: Kept, unverified_limit: usize) -> Self {
         Self {
             pools: (0..pools).map(|_| Pool::new(cores)).collect(),
             workers: BTreeMap::new(),
@@ -130,19 +150,17 @@ impl Scheduler {
             last_job: 0,
             awaited: BTreeSet::new(),
             pillars: BTreeMap::new(),
-            records: BTreeMap::new(),
+            order: Order::default(),
             kept,
-            size: 0,
+            speeds: Speeds::default(),
+            unverified_size: 0,
+            unverified_limit,
+            dropped: 0,
             totals: Totals::default(),
             waits: RecentWaits::default(),
             overload: Overload::default(),
             serving_since: None,
         }
-    }
-
-    /// The bytes held by requests that wait or run.
-    pub fn size(&self) -> usize {
-        self.size
     }
 
     pub fn kept_size(&self) -> usize {
@@ -163,7 +181,7 @@ impl Scheduler {
             oldest.map_or(Duration::ZERO, |job| now - job.arrived_at)
         };
         let oldest_wait = longest_wait(|job| !job.is_running);
-        // More workers would not help a record that waits for its sender's last.
+        // More workers would not help a write that waits for an earlier one.
         let worker_wait = longest_wait(|job| job.queued_in.is_some());
         let serving_for = self
             .serving_since
@@ -188,23 +206,28 @@ impl Scheduler {
         self.first_awaited_by(client).is_some()
     }
 
+    /// Whether a request may be submitted. Anyone can send unverified ones, so those have a limit.
+    pub fn has_room_for(&self, label: &Label, body: &Body) -> bool {
+        !is_large_and_unverified(label, body) || self.unverified_size <= self.unverified_limit
+    }
+
     /// Takes a request. If it is a late retry of a pillar, hands it back with the kept reply.
     pub fn submit(
         &mut self,
         now: Instant,
         asker: Asker,
         label: Label,
-        body: Bytes,
-    ) -> Option<(Asker, Bytes)> {
+        body: Body,
+    ) -> Option<(Asker, Body)> {
         self.totals.requests += 1;
-        let key = pillar_key(&label, &body);
-        if let Some(key) = &key {
+        if let Some(key) = &label.pillar_key {
             if let Some(reply) = self.kept.get(now, key) {
                 self.totals.joined += 1;
                 return Some((asker, reply));
             }
             if let Some(&id) = self.pillars.get(key) {
                 self.totals.joined += 1;
+                self.job(id).is_retried = true;
                 self.add_asker(id, asker);
                 if self.dequeue(id) {
                     self.job(id).ticket.asked_at = now;
@@ -214,20 +237,32 @@ impl Scheduler {
             }
         }
 
+        let sequences = Sequence::all_of(&label, asker.client);
+        let id = self.add_job(now, label, body, sequences);
+        self.add_asker(id, asker);
+        self.enqueue_if_first(id);
+        None
+    }
+
+    fn add_job(
+        &mut self,
+        now: Instant,
+        label: Label,
+        body: Body,
+        sequences: Vec<Sequence>,
+    ) -> JobId {
         self.last_job += 1;
         let id = self.last_job;
-        self.pillars.extend(key.map(|key| (key, id)));
-        let must_wait = label.kind == Kind::Record && {
-            let records = self.records.entry(label.sender.clone()).or_default();
-            records.push_back(id);
-            records.len() > 1
-        };
+        self.pillars
+            .extend(label.pillar_key.clone().map(|key| (key, id)));
+        self.order.add(&sequences, id);
         let job = Job {
             label,
-            size: OVERHEAD + body.len(),
-            body: Body::InMemory(body),
+            body,
+            sequences,
             arrived_at: now,
             is_running: false,
+            is_retried: false,
             ticket: Ticket {
                 asked_at: now,
                 job: id,
@@ -236,13 +271,9 @@ impl Scheduler {
             askers: Vec::with_capacity(1),
             listeners: 0,
         };
-        self.size += job.size;
+        self.unverified_size += job.unverified_size();
         self.jobs.insert(id, job);
-        self.add_asker(id, asker);
-        if !must_wait {
-            self.enqueue(id);
-        }
-        None
+        id
     }
 
     /// Notes that `client` will read no reply to anything that it has asked so far.
@@ -251,7 +282,7 @@ impl Scheduler {
             self.awaited.remove(&(client, id));
             let job = self.job(id);
             job.listeners -= 1;
-            let matters = job.label.kind == Kind::SignIn || job.label.kind.is_only_a_question();
+            let matters = !job.label.is_signed_in || job.label.kind.is_only_a_question();
             if job.listeners == 0 && matters && self.dequeue(id) {
                 self.enqueue(id);
             }
@@ -279,65 +310,46 @@ impl Scheduler {
         self.totals.workers_lost += 1;
         self.pools[pool].remove_worker(worker);
         match running {
-            Some((id, _)) if may_have_begun => return self.retire(id).askers,
-            Some((id, _)) => self.enqueue(id),
+            Some(running) if may_have_begun => return self.retire(running.job).askers,
+            Some(running) => self.enqueue(running.job),
             None => {}
         }
         Vec::new()
     }
 
     /// The next request to start, and the idle worker to start it on.
-    pub fn dispatch(&mut self, now: Instant) -> Option<Start> {
-        let (worker, id) = self.pools.iter_mut().find_map(|pool| pool.pop(now))?;
-        self.workers.get_mut(&worker)?.running = Some((id, now));
+    pub fn dispatch(&mut self, now: Instant, room: Room) -> Option<Start> {
+        let (worker, id) = self.pools.iter_mut().find_map(|pool| pool.pop(now, room))?;
         let job = self.jobs.get_mut(&id)?;
-        (job.queued_in, job.is_running) = (None, true);
+        self.workers.get_mut(&worker)?.running = Some(Running {
+            job: id,
+            class: job.queued_in.take()?,
+            since: now,
+        });
+        job.is_running = true;
         let waited = now - job.arrived_at;
         self.waits.note(waited);
-        let is_record = job.label.kind == Kind::Record;
+        let is_write = matches!(job.label.kind, Kind::Write(_));
         Some(Start {
             worker,
             body: job.body.clone(),
             briefing: Briefing {
                 is_signed_in: job.label.is_signed_in,
-                excused: if is_record { waited } else { Duration::ZERO },
+                excused: if is_write { waited } else { Duration::ZERO },
             },
         })
     }
 
-    /// Takes back from the spool the record that `worker` is to run.
-    pub fn restore(&mut self, worker: PeerId, record: Bytes) {
-        if let Some((id, _)) = self.workers.get(&worker).and_then(|it| it.running) {
-            let (before, after) = self.job(id).replace_body(Body::InMemory(record));
-            self.size = self.size + after - before;
+    /// Notes that all of its request has been sent to `worker`, which so needs the disk no more.
+    pub fn note_sent(&mut self, worker: PeerId) {
+        if let Some(Worker {
+            pool,
+            running: Some(running),
+        }) = self.workers.get(&worker)
+            && self.jobs[&running.job].label.is_signed_in
+        {
+            self.pools[*pool].end_bulk(worker);
         }
-    }
-
-    /// The senders with records that wait for a running one, and how long that has run.
-    pub fn hold_ups(&self, now: Instant) -> Vec<(Sender, Duration)> {
-        (self.workers.values().filter_map(|worker| worker.running))
-            .map(|(id, started_at)| (&self.jobs[&id].label, now - started_at))
-            .filter(|(label, _)| {
-                label.kind == Kind::Record && self.records[&label.sender].len() > 1
-            })
-            .map(|(label, running_for)| (label.sender.clone(), running_for))
-            .collect()
-    }
-
-    /// Moves the records that wait behind the first of `sender` out of memory, through `spool`.
-    pub fn set_aside<E>(
-        &mut self,
-        sender: &Sender,
-        mut spool: impl FnMut(&[u8]) -> Result<Extent, E>,
-    ) -> Result<(), E> {
-        for id in self.records.get(sender).into_iter().flatten().skip(1) {
-            let job = self.jobs.get_mut(id).expect("only live jobs wait");
-            if let Body::InMemory(record) = &job.body {
-                let extent = spool(record)?;
-                self.size -= job.replace_body(Body::Spooled(extent)).0;
-            }
-        }
-        Ok(())
     }
 
     /// Ends the request of `worker`.
@@ -347,26 +359,77 @@ impl Scheduler {
         &mut self,
         now: Instant,
         worker: PeerId,
-        rendered: Option<Bytes>,
+        rendered: Option<Body>,
     ) -> Option<Finished> {
-        let (id, started_at) = self.workers.get_mut(&worker)?.running.take()?;
+        let running = self.workers.get_mut(&worker)?.running.take()?;
         self.serving_since.get_or_insert(now);
-        let job = self.retire(id);
-        self.pools[job.label.pool].return_worker(worker, job.class(), now - started_at);
-        if let Some((key, reply)) = job.pillar_key().zip(rendered) {
+        // Of two renders of one pillar, the first to end answers.
+        let key = self.jobs[&running.job].label.pillar_key.as_ref();
+        if let Some(&other) = key.and_then(|key| self.pillars.get(key))
+            && other != running.job
+        {
+            self.move_askers(other, running.job);
+            if self.dequeue(other) {
+                self.retire(other);
+            }
+        }
+        let job = self.retire(running.job);
+        self.pools[job.label.pool].return_worker(worker, running.class, now - running.since);
+        if let Some((key, reply)) = job.label.pillar_key.clone().zip(rendered) {
             self.kept.insert(now, key, reply);
         }
         Some(Finished {
             label: job.label,
             askers: job.askers,
             is_awaited: job.listeners > 0,
-            waited: started_at - job.arrived_at,
+            waited: running.since - job.arrived_at,
         })
     }
 
-    /// Lets time pass. Call it about once a second.
-    pub fn expire(&mut self, now: Instant) {
+    /// Lets time pass. Call it at least once a second.
+    ///
+    /// Returns the senders whose later writes no longer wait for one that seems to hang.
+    pub fn expire(&mut self, now: Instant) -> Vec<Sender> {
         self.kept.expire(now);
+        self.speeds.expire(now);
+        let hanging: Vec<_> = (self.workers.values().filter_map(|worker| worker.running))
+            .filter(|running| now - running.since >= HANG_TIMEOUT)
+            .collect();
+        let mut senders = Vec::new();
+        for running in hanging {
+            let job = self.job(running.job);
+            if job.is_retried && job.listeners > 0 && now - running.since >= RENDER_TIMEOUT {
+                let (label, body) = (job.label.clone(), job.body.clone());
+                let second = self.add_job(now, label, body, Vec::new());
+                self.move_askers(running.job, second);
+                self.enqueue(second);
+            }
+            if self.release_successors(running.job) {
+                senders.push(self.job(running.job).label.sender.clone());
+            }
+        }
+        senders
+    }
+
+    /// How many downloads will soon be answered, for minions that may be slow.
+    pub fn running_downloads(&self, now: Instant) -> usize {
+        (self.workers.values().filter_map(|worker| worker.running))
+            .filter(|running| {
+                running.class == Class::Download && now - running.since < HANG_TIMEOUT
+            })
+            .count()
+    }
+
+    /// The longest that a queued request has waited, of those that need more than `room`.
+    pub fn wait_for_room(&self, now: Instant, room: Room) -> Duration {
+        let is_held = |job: &&Job| job.queued_in.is_some_and(|class| class.needs() > room);
+        let oldest = (room < Room::All).then(|| self.jobs.values().find(is_held));
+        (oldest.flatten()).map_or(Duration::ZERO, |job| now - job.arrived_at)
+    }
+
+    /// How many unverified requests have been dropped since the last call.
+    pub fn take_dropped(&mut self) -> usize {
+        mem::take(&mut self.dropped)
     }
 
     fn job(&mut self, id: JobId) -> &mut Job {
@@ -384,12 +447,26 @@ impl Scheduler {
 
     fn add_asker(&mut self, id: JobId, asker: Asker) {
         let is_new_listener = self.awaited.insert((asker.client, id));
-        let size = OVERHEAD + asker.envelope.len();
-        self.size += size;
         let job = self.job(id);
-        job.size += size;
         job.listeners += usize::from(is_new_listener);
         job.askers.push(asker);
+    }
+
+    /// Moves the askers that are still there, and forgets the others.
+    fn move_askers(&mut self, from: JobId, to: JobId) {
+        let mut askers = mem::take(&mut self.job(from).askers);
+        self.job(from).listeners = 0;
+        askers.retain(|asker| self.awaited.contains(&(asker.client, from)));
+        for asker in askers {
+            self.awaited.remove(&(asker.client, from));
+            self.add_asker(to, asker);
+        }
+    }
+
+    fn enqueue_if_first(&mut self, id: JobId) {
+        if self.order.is_first(&self.jobs[&id].sequences, id) {
+            self.enqueue(id);
+        }
     }
 
     /// Puts a job in the queue where it now belongs, or drops it if it is work for nobody.
@@ -398,9 +475,16 @@ impl Scheduler {
         if job.listeners == 0 && job.label.kind.is_only_a_question() {
             self.totals.skipped += 1;
             self.retire(id);
+        } else if job.listeners == 0
+            && !job.label.is_signed_in
+            && self.unverified_size - job.unverified_size() > self.unverified_limit
+        {
+            self.dropped += 1;
+            self.retire(id);
         } else {
-            (job.queued_in, job.is_running) = (Some(job.class()), false);
-            self.pools[job.label.pool].push(job.class(), &job.label.sender, job.ticket);
+            let class = job.class(&self.speeds);
+            (job.queued_in, job.is_running) = (Some(class), false);
+            self.pools[job.label.pool].push(class, &job.label.sender, job.ticket);
         }
     }
 
@@ -416,45 +500,37 @@ impl Scheduler {
 
     /// Forgets a job that is in no queue.
     fn retire(&mut self, id: JobId) -> Job {
+        self.release_successors(id);
         let job = self.jobs.remove(&id).expect("a job is retired once");
-        self.size -= job.size;
+        self.unverified_size -= job.unverified_size();
         for asker in &job.askers {
             self.awaited.remove(&(asker.client, id));
         }
-        if let Some(key) = job.pillar_key() {
-            self.pillars.remove(&key);
+        if let Some(key) = &job.label.pillar_key
+            && self.pillars.get(key) == Some(&id)
+        {
+            self.pillars.remove(key);
         }
-        self.release_next_record(job.label.sender.clone(), id);
         job
     }
 
-    /// Queues the record that waits for the job `id`, if one does.
-    fn release_next_record(&mut self, sender: Sender, id: JobId) {
-        if let Entry::Occupied(mut records) = self.records.entry(sender)
-            && records.get().front() == Some(&id)
-        {
-            records.get_mut().pop_front();
-            match records.get().front() {
-                Some(&next) => self.enqueue(next),
-                None => drop(records.remove()),
-            }
+    /// Lets later jobs stop waiting for the job `id`, and returns whether any did wait.
+    fn release_successors(&mut self, id: JobId) -> bool {
+        let sequences = mem::take(&mut self.job(id).sequences);
+        let successors = self.order.remove(sequences, id);
+        for &successor in &successors {
+            self.enqueue_if_first(successor);
         }
+        !successors.is_empty()
     }
 
     #[cfg(test)]
     pub fn holds_nothing(&self) -> bool {
-        self.size == 0
-            && self.kept.size() == 0
+        self.kept.size() == 0
+            && self.unverified_size == 0
             && self.jobs.is_empty()
             && self.awaited.is_empty()
             && self.pillars.is_empty()
-            && self.records.is_empty()
-    }
-}
-
-fn pillar_key(label: &Label, body: &Bytes) -> Option<PillarKey> {
-    match label.kind {
-        Kind::Pillar(Some(stamp)) => Some((stamp, Arc::clone(body))),
-        _ => None,
+            && self.order.is_empty()
     }
 }

@@ -1,47 +1,63 @@
 //! The scheduler's tests: single cases, random histories and whole herds, in simulated time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::PeerId;
+use super::admission::Room;
+use super::body::Body;
 use super::kept::Kept;
-use super::label::{Kind, Label, Sender};
-use super::scheduler::{Asker, Body, Scheduler};
-use super::spool::Extent;
+use super::label::{Kind, Label, PillarKey, Sender, Stamp, Stream};
+use super::pool::HANG_TIMEOUT;
+use super::scheduler::{Asker, RENDER_TIMEOUT, Scheduler};
 
-const PILLAR: Kind = Kind::Pillar(Some(0));
+const PILLAR: Kind = Kind::Pillar;
+const RETURN: Kind = Kind::Write(None);
+const EVENT: Kind = Kind::Write(Some(Stream::Events));
 const CORES: usize = 2;
 const KEEP: Duration = Duration::from_secs(5);
 
-fn name(body: &[u8]) -> u64 {
-    u64::from_be_bytes(body.try_into().unwrap())
+const UNVERIFIED_LIMIT: usize = 1 << 20;
+
+fn name(body: &Body) -> u64 {
+    u64::from_be_bytes(*body.chunk_at(0).unwrap().from(0).first_chunk().unwrap())
 }
 
 /// A scheduler and its clock. A request's body is a number that names it.
 struct Master {
     scheduler: Scheduler,
     now: Instant,
+    room: Room,
+    /// The stamp of the next pillars, and the bytes that follow the next requests' names.
+    stamp: Option<Stamp>,
+    padding: usize,
 }
 
 impl Master {
     fn new(workers: PeerId) -> Self {
-        let mut scheduler = Scheduler::new(1, CORES, Kept::new(KEEP, 1 << 20));
+        let mut scheduler = Scheduler::new(1, CORES, Kept::new(KEEP, 1 << 20), UNVERIFIED_LIMIT);
         for worker in (0..workers).rev() {
             scheduler.add_worker(worker, 0);
         }
-        let now = Instant::now();
-        Self { scheduler, now }
+        Self {
+            scheduler,
+            now: Instant::now(),
+            room: Room::All,
+            stamp: Some(0),
+            padding: 0,
+        }
     }
 
     /// Returns whether it was answered at once.
     fn ask(&mut self, client: PeerId, minion: u64, kind: Kind, request: u64) -> bool {
-        let sender = match kind {
-            Kind::SignIn => Sender::Connection(client),
-            _ => Sender::Minion(minion.to_string().into()),
+        let is_signed_in = !matches!(kind, Kind::SignIn | Kind::Unreadable);
+        let sender = if is_signed_in {
+            Sender::Minion(minion.to_string().into())
+        } else {
+            Sender::Connection(client)
         };
         let asker = Asker {
             client,
@@ -51,41 +67,39 @@ impl Master {
             kind,
             sender,
             pool: 0,
-            is_signed_in: true,
+            is_signed_in,
+            pillar_key: self
+                .stamp
+                .filter(|_| kind == PILLAR)
+                .map(|stamp| PillarKey {
+                    stamp,
+                    request: request.to_be_bytes().into(),
+                }),
         };
-        let body = Arc::new(request.to_be_bytes().into());
-        self.scheduler
-            .submit(self.now, asker, label, body)
-            .is_some()
+        let body = Body::of(&request.to_be_bytes());
+        body.append(&vec![0; self.padding]);
+        !self.scheduler.has_room_for(&label, &body)
+            || self
+                .scheduler
+                .submit(self.now, asker, label, body)
+                .is_some()
     }
 
     fn start(&mut self) -> Option<(PeerId, u64)> {
-        let start = self.scheduler.dispatch(self.now)?;
-        let request = match start.body {
-            Body::InMemory(body) => name(&body),
-            Body::Spooled(Extent { offset, .. }) => {
-                (self.scheduler).restore(start.worker, Arc::new(offset.to_be_bytes().into()));
-                offset
-            }
-        };
-        Some((start.worker, request))
+        let start = self.scheduler.dispatch(self.now, self.room)?;
+        Some((start.worker, name(&start.body)))
     }
 
-    /// Spools all that waits behind a running record. An extent's offset is its record's name.
-    fn set_aside(&mut self) {
-        for (sender, _) in self.scheduler.hold_ups(self.now) {
-            let spool = |body: &[u8]| {
-                let (offset, length) = (name(body), body.len());
-                Ok::<_, ()>(Extent { offset, length })
-            };
-            self.scheduler.set_aside(&sender, spool).unwrap();
-        }
+    fn start_all(&mut self) -> Vec<u64> {
+        std::iter::from_fn(|| self.start())
+            .map(|(_, request)| request)
+            .collect()
     }
 
     fn finish(&mut self, worker: PeerId, succeeded: bool) -> Vec<PeerId> {
         let job = self
             .scheduler
-            .finish(self.now, worker, succeeded.then(Arc::default));
+            .finish(self.now, worker, succeeded.then(|| Body::of(&[])));
         let askers = job.into_iter().flat_map(|job| job.askers);
         askers.map(|asker| asker.client).collect()
     }
@@ -106,9 +120,9 @@ fn only_questions_are_dropped_when_their_asker_leaves() {
     let mut master = Master::new(1);
     let kinds = [
         PILLAR,
-        Kind::Pillar(None),
+        Kind::Download,
         Kind::Read,
-        Kind::Record,
+        RETURN,
         Kind::Other,
         Kind::SignIn,
     ];
@@ -131,12 +145,32 @@ fn a_retry_joins_a_running_pillar_and_a_late_one_gets_the_kept_reply() {
     assert_eq!(master.finish(worker, true), [1, 2]);
 
     assert!(master.ask(3, 1, PILLAR, 7));
-    assert!(
-        !master.ask(4, 1, Kind::Pillar(Some(1)), 7),
-        "a key has changed"
-    );
+    master.stamp = Some(1);
+    assert!(!master.ask(4, 1, PILLAR, 7), "a key has changed");
+    master.stamp = Some(0);
     master.now += KEEP;
     assert!(!master.ask(5, 1, PILLAR, 7));
+}
+
+#[test]
+fn a_retry_waits_only_so_long_for_a_render_and_the_first_to_end_answers() {
+    for winner in 0..2 {
+        let mut master = Master::new(3);
+        master.ask(1, 1, PILLAR, 7);
+        let mut workers = vec![master.start().unwrap().0];
+        master.scheduler.leave(1);
+        master.ask(2, 1, PILLAR, 7);
+        for _ in 0..5 {
+            master.now += RENDER_TIMEOUT;
+            master.scheduler.expire(master.now);
+            workers.extend(master.start().map(|(worker, _)| worker));
+        }
+        assert_eq!(workers.len(), 2);
+        assert_eq!(master.finish(workers[winner], true), [2]);
+        assert!(master.finish(workers[1 - winner], true).is_empty());
+        master.scheduler.expire(master.now + KEEP);
+        assert!(master.scheduler.holds_nothing());
+    }
 }
 
 #[test]
@@ -146,13 +180,8 @@ fn a_failed_pillar_is_not_kept_and_nothing_else_is_joined() {
     master.start();
     master.finish(0, false);
     assert!(!master.ask(1, 1, PILLAR, 7));
-    for kind in [
-        Kind::Pillar(None),
-        Kind::Read,
-        Kind::Record,
-        Kind::Other,
-        Kind::SignIn,
-    ] {
+    master.stamp = None;
+    for kind in [PILLAR, Kind::Read, RETURN, Kind::Other, Kind::SignIn] {
         master.ask(2, 1, kind, 7);
         master.ask(3, 1, kind, 7);
     }
@@ -163,7 +192,7 @@ fn a_failed_pillar_is_not_kept_and_nothing_else_is_joined() {
 fn sign_ins_and_returns_pass_pillars_which_go_newest_first_once_backlogged() {
     for (wait, pillars) in [(0, [1, 2, 3]), (2, [3, 2, 1])] {
         let mut master = Master::new(1);
-        for (minion, kind) in (1..).zip([PILLAR, PILLAR, PILLAR, Kind::SignIn, Kind::Record]) {
+        for (minion, kind) in (1..).zip([PILLAR, PILLAR, PILLAR, Kind::SignIn, RETURN]) {
             master.ask(minion, minion, kind, minion);
         }
         master.now += Duration::from_secs(wait);
@@ -178,19 +207,21 @@ fn sign_ins_leave_to_pillars_the_workers_that_have_no_core() {
     for client in 1..6 {
         master.ask(client, client, Kind::SignIn, client);
     }
-    let started = std::iter::from_fn(|| master.start()).map(|(_, request)| request);
-    assert_eq!(started.collect::<Vec<_>>(), [1, 2, 9, 3, 4]);
+    assert_eq!(master.start_all(), [1, 2, 9, 3, 4]);
 }
 
 #[test]
 fn a_flooding_minion_starves_nobody() {
     for (flood, victim, most_turns) in [
         (PILLAR, PILLAR, 2),
-        (Kind::Read, Kind::Record, 2),
+        (Kind::Read, RETURN, 2),
         (Kind::Read, PILLAR, 257),
+        (RETURN, RETURN, 2),
+        (Kind::Download, PILLAR, 33),
+        (Kind::Unreadable, Kind::Other, 1),
     ] {
         let mut master = Master::new(1);
-        (1..50).for_each(|request| _ = master.ask(1, 1, flood, request));
+        (1..50).for_each(|request| _ = master.ask(100 + request, 1, flood, request));
         master.ask(2, 2, victim, 0);
         let served = (50..50 + most_turns).any(|request| {
             master.now += Duration::from_secs(1);
@@ -202,33 +233,104 @@ fn a_flooding_minion_starves_nobody() {
 }
 
 #[test]
-fn a_stuck_record_holds_back_only_its_senders_records_and_those_need_no_memory() {
-    let mut master = Master::new(2);
-    master.ask(1, 1, Kind::Record, 1);
-    master.ask(2, 1, Kind::Record, 2);
-    assert_eq!((master.start(), master.start()), (Some((1, 1)), None));
-    master.now += Duration::from_secs(86_400);
-    master.scheduler.expire(master.now);
-    master.ask(3, 1, Kind::Read, 3);
-    master.ask(4, 1, PILLAR, 4);
-    master.ask(5, 2, Kind::Record, 5);
-    assert_eq!(master.run_all(), [3, 5, 4]);
+fn only_a_connection_a_minions_events_and_one_files_upload_keep_their_order() {
+    let upload = |path| Kind::Write(Some(Stream::Upload(path)));
+    for (first, (client, minion, second), waits) in [
+        (RETURN, (2, 1, RETURN), false),
+        (RETURN, (2, 1, EVENT), false),
+        (EVENT, (2, 1, RETURN), false),
+        (EVENT, (2, 2, EVENT), false),
+        (upload(1), (2, 1, upload(2)), false),
+        (upload(1), (2, 2, upload(1)), false),
+        (RETURN, (1, 1, RETURN), true),
+        (RETURN, (1, 1, EVENT), true),
+        (EVENT, (2, 1, EVENT), true),
+        (upload(1), (2, 1, upload(1)), true),
+    ] {
+        let mut master = Master::new(2);
+        master.ask(1, 1, first, 1);
+        master.ask(client, minion, second, 2);
+        assert_eq!(
+            master.start_all() == [1],
+            waits,
+            "{first:?}, then {second:?}"
+        );
+    }
+}
 
-    let before = master.scheduler.size();
-    master.set_aside();
-    assert_eq!(before - master.scheduler.size(), size_of::<u64>());
-    master.finish(1, true);
-    assert_eq!(master.run_all(), [2]);
+#[test]
+fn a_write_that_hangs_is_passed_and_the_rest_keep_their_order() {
+    let mut master = Master::new(3);
+    (1..5).for_each(|request| _ = master.ask(request / 2, 1, EVENT, request));
+    assert_eq!(master.start_all(), [1]);
+    assert!(
+        master
+            .scheduler
+            .expire(master.now + HANG_TIMEOUT / 2)
+            .is_empty()
+    );
+    assert_eq!(master.start(), None);
+
+    master.now += HANG_TIMEOUT;
+    assert_eq!(master.scheduler.expire(master.now).len(), 1);
+    let (worker, request) = master.start().unwrap();
+    assert_eq!((request, master.start()), (2, None));
+    master.finish(worker, true);
+    assert_eq!(master.run_all(), [3, 4]);
+}
+
+#[test]
+fn a_fast_or_new_downloader_passes_thousands_of_slow_ones() {
+    let mut master = Master::new(1);
+    let (fast, speeds) = (Sender::Minion("0".into()), &mut master.scheduler.speeds);
+    speeds.note_start(&fast, 1 << 20);
+    speeds.note_end(&fast, 1 << 20, Duration::from_millis(10));
+    (2..4000).for_each(|minion| _ = master.ask(minion, minion, Kind::Download, minion));
+    master.now += Duration::from_secs(1);
+    for minion in [1, 0, 0, 0] {
+        master.ask(minion, minion, Kind::Download, minion);
+        assert!((0..2).any(|_| master.run_one() == Some(minion)));
+    }
+
+    master.room = Room::FastDownloads;
+    master.ask(0, 0, Kind::Download, 0);
+    master.ask(1, 1, PILLAR, 1);
+    assert_eq!(master.run_all(), [0, 1]);
+    master
+        .scheduler
+        .speeds
+        .note_end(&fast, 1 << 20, Duration::from_secs(40));
+    master.ask(0, 0, Kind::Download, 0);
+    assert_eq!(master.start(), None);
+}
+
+#[test]
+fn strangers_get_half_of_the_workers_for_large_requests_and_a_bounded_queue() {
+    let mut master = Master::new(5);
+    master.padding = UNVERIFIED_LIMIT / 4;
+    let refused = (0..100).filter(|&client| master.ask(client, 0, Kind::Unreadable, client));
+    assert_eq!(refused.count(), 96);
+    assert_eq!(master.start_all(), [0, 1]);
+    master.now += HANG_TIMEOUT;
+    assert_eq!(master.start_all(), [2, 3]);
+
+    let mut master = Master::new(1);
+    for client in 0..10_000 {
+        assert!(!master.ask(client, 0, Kind::SignIn, client));
+        master.scheduler.leave(client);
+    }
+    let queued = master.scheduler.unanswered();
+    assert!(queued < 1000 && queued + master.scheduler.take_dropped() == 10_000);
 }
 
 #[test]
 fn only_a_record_is_excused_its_time_in_the_queue() {
-    for (kind, seconds) in [(Kind::Record, 9), (Kind::Other, 0), (PILLAR, 0)] {
+    for (kind, seconds) in [(RETURN, 9), (Kind::Other, 0), (PILLAR, 0)] {
         let mut master = Master::new(1);
         master.ask(1, 1, kind, 1);
         let start = master
             .scheduler
-            .dispatch(master.now + Duration::from_secs(9));
+            .dispatch(master.now + Duration::from_secs(9), Room::All);
         assert_eq!(start.unwrap().briefing.excused.as_secs(), seconds);
     }
 }
@@ -236,8 +338,8 @@ fn only_a_record_is_excused_its_time_in_the_queue() {
 #[test]
 fn a_dead_worker_costs_only_a_request_that_it_may_have_begun() {
     let mut master = Master::new(3);
-    master.ask(1, 1, Kind::Record, 1);
-    master.ask(1, 1, Kind::Record, 2);
+    master.ask(1, 1, RETURN, 1);
+    master.ask(1, 1, RETURN, 2);
     let (worker, _) = master.start().unwrap();
     assert!(master.scheduler.remove_worker(worker, false).is_empty());
     let (worker, request) = master.start().unwrap();
@@ -262,7 +364,7 @@ fn statistics_follow_a_backlog_from_its_start_to_its_end() {
     assert!(!after(&mut master, 9).is_overloaded, "workers are starting");
     master.run_all();
 
-    (1..3).for_each(|request| _ = master.ask(1, 1, Kind::Record, request));
+    (1..3).for_each(|request| _ = master.ask(1, 1, RETURN, request));
     let (worker, _) = master.start().unwrap();
     let held = after(&mut master, 20);
     assert_eq!((held.workers, held.busy_workers, held.queued), (2, 1, 1));
@@ -304,7 +406,7 @@ proptest! {
     #![proptest_config(crate::seeded(500))]
 
     #[test]
-    fn records_run_once_and_in_order_and_nothing_is_left_behind(
+    fn writes_run_once_and_events_in_order_and_nothing_is_left_behind(
         steps in vec((0..10usize, 0..4u64, 0..3u64), 0..150),
     ) {
         const FIRST_RECORD: u64 = 1000;
@@ -320,10 +422,10 @@ proptest! {
                 4 | 5 => {
                     let record = (choice + 1) * FIRST_RECORD + number;
                     sent.push(record);
-                    master.ask(client, choice, Kind::Record, record);
+                    master.ask(client, choice, EVENT, record);
                 }
                 6 => master.scheduler.leave(client),
-                7 => master.set_aside(),
+                7 => _ = master.ask(client, choice, RETURN, choice),
                 _ => {
                     ended.extend(running.remove(&choice).filter(|&it| it >= FIRST_RECORD));
                     master.finish(choice, true);

@@ -1,95 +1,179 @@
-//! Disk space for records that wait behind a stuck one, so that they take no memory from others.
+//! Disk space for bodies, in slots of one size.
 //!
-//! The file has no name: only this process reads it, and the kernel removes it when that dies.
+//! All bodies share one file in each folder, so thousands of them take one descriptor. The file has
+//! no name: only this process reads it, and the kernel removes it when the process dies.
+//!
+//! Everything here but dropping a [`Slot`] can block, and is for the store's threads.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
-/// Where a record lies in the spool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    pub offset: u64,
-    pub length: usize,
+use super::memory::{Charge, Meter};
+use crate::fork::lock;
+
+pub const SLOT_SIZE: usize = 64 << 10;
+
+/// How long a folder is left alone after it has failed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// Salt's own caches need room too: a tenth of a file system is left free, up to this much.
+const MAX_LEFT_FREE: u64 = 1 << 30;
+
+#[derive(Debug)]
+struct SpoolFile {
+    file: File,
+    folder: PathBuf,
+    /// Offsets of slots that were dropped, and still take space in the file system.
+    dropped: Mutex<BTreeSet<u64>>,
+}
+
+/// Room for [`SLOT_SIZE`] bytes, until it is dropped.
+#[derive(Debug)]
+pub struct Slot {
+    file: Arc<SpoolFile>,
+    offset: u64,
+    _charge: Charge,
+}
+
+impl Slot {
+    pub fn read(&self, position: usize, buffer: &mut [u8]) -> io::Result<()> {
+        let SpoolFile { file, folder, .. } = &*self.file;
+        file.read_exact_at(buffer, self.offset + position as u64)
+            .map_err(|error| in_folder(folder, &error))
+    }
+
+    /// Writes `bytes` at `position`, which together must fit the slot.
+    pub fn write(&self, position: usize, bytes: &[u8]) -> io::Result<()> {
+        assert!(position + bytes.len() <= SLOT_SIZE);
+        (self.file.file).write_all_at(bytes, self.offset + position as u64)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        lock(&self.file.dropped).insert(self.offset);
+    }
+}
+
+#[derive(Debug, Default)]
+struct Folder {
+    path: PathBuf,
+    file: Option<Arc<SpoolFile>>,
+    /// Offsets below `end` whose space has been given back.
+    holes: BTreeSet<u64>,
+    end: u64,
+    failed_at: Option<Instant>,
+}
+
+impl Folder {
+    /// Takes the lowest free slot, so that the file is never longer than its peak use.
+    fn put(&mut self, bytes: &[u8], charge: Charge) -> io::Result<Slot> {
+        let file = match &self.file {
+            Some(file) => file,
+            None => self.file.insert(Arc::new(SpoolFile {
+                file: tempfile::tempfile_in(&self.path)?,
+                folder: self.path.clone(),
+                dropped: Mutex::default(),
+            })),
+        };
+        let mut offset = lock(&file.dropped).pop_first();
+        if offset.is_none() {
+            check_free_space(&file.file)?;
+            offset = self.holes.pop_first();
+        }
+        let slot = Slot {
+            file: Arc::clone(file),
+            offset: offset.unwrap_or(self.end),
+            _charge: charge,
+        };
+        self.end = self.end.max(slot.offset + SLOT_SIZE as u64);
+        slot.write(0, bytes).map(|()| slot)
+    }
+
+    fn release_space(&mut self) {
+        if (self.file.take_if(|file| Arc::strong_count(file) == 1)).is_some() {
+            (self.holes, self.end) = (BTreeSet::new(), 0);
+        }
+        let Some(file) = &self.file else { return };
+        let dropped = Vec::from_iter(mem::take(&mut *lock(&file.dropped)));
+        for run in dropped.chunk_by(|first, next| next - first == SLOT_SIZE as u64) {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // Where no hole can be punched, the space is reused, and goes back with the file.
+            let _ = fallocate(&file.file, hole, run[0], (run.len() * SLOT_SIZE) as u64);
+        }
+        self.holes.extend(dropped);
+    }
 }
 
 #[derive(Debug)]
 pub struct Spool {
-    folder: PathBuf,
-    capacity: usize,
-    file: Option<File>,
-    /// Where each record in the file starts and ends.
-    records: BTreeMap<u64, u64>,
-    /// The bytes that the file system has not been given back.
-    size: usize,
+    /// Each is used while those before it fail.
+    folders: Vec<Folder>,
+    limit: usize,
+    used: Meter,
 }
 
 impl Spool {
-    pub fn new(folder: PathBuf, capacity: usize) -> Self {
+    pub fn new(folders: Vec<PathBuf>, limit: usize, used: Meter) -> Self {
+        let folder = |path| Folder {
+            path,
+            ..Folder::default()
+        };
         Self {
-            folder,
-            capacity,
-            file: None,
-            records: BTreeMap::new(),
-            size: 0,
+            folders: folders.into_iter().map(folder).collect(),
+            limit,
+            used,
         }
     }
 
-    pub fn put(&mut self, record: &[u8]) -> io::Result<Extent> {
-        if self.size + record.len() > self.capacity {
-            let limit = format!("its limit of {} MiB there is reached", self.capacity >> 20);
-            return Err(io::Error::other(limit));
+    /// Writes `bytes` to the start of a new slot, and tells `report` of each failure.
+    pub fn put(&mut self, bytes: &[u8], mut report: impl FnMut(io::Error)) -> Option<Slot> {
+        if self.used.get() + SLOT_SIZE > self.limit {
+            let limit = self.limit >> 20;
+            report(io::Error::other(format!(
+                "the {limit} MiB of hotpath_broker_disk_mb are in use"
+            )));
+            return None;
         }
-        let (offset, length) = (self.end_of_last_before(u64::MAX), record.len());
-        let file = match &self.file {
-            Some(file) => file,
-            None => self.file.insert(tempfile::tempfile_in(&self.folder)?),
-        };
-        let written = file.write_all_at(record, offset);
-        self.records.insert(offset, offset + length as u64);
-        self.size += length;
-        let extent = Extent { offset, length };
-        written.inspect_err(|_| self.free(extent)).map(|()| extent)
-    }
-
-    /// Reads a record back, and frees its space.
-    pub fn take(&mut self, extent: Extent) -> io::Result<Vec<u8>> {
-        let mut record = vec![0; extent.length];
-        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        let read = file.read_exact_at(&mut record, extent.offset);
-        self.free(extent);
-        read.map(|()| record)
-    }
-
-    fn free(&mut self, Extent { offset, length }: Extent) {
-        self.records.remove(&offset);
-        let Some(file) = self.file.as_ref().filter(|_| !self.records.is_empty()) else {
-            (self.file, self.size) = (None, 0);
-            return;
-        };
-        // Only whole blocks are freed, so the gaps on both sides go with it.
-        let start = self.end_of_last_before(offset);
-        let is_freed = match self.records.range(offset..).next() {
-            Some((next, _)) => {
-                let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                fallocate(file, hole, start, next - start).is_ok()
+        for folder in &mut self.folders {
+            if (folder.failed_at).is_some_and(|moment| moment.elapsed() < RETRY_INTERVAL) {
+                continue;
             }
-            None => file.set_len(start).is_ok(),
-        };
-        // Otherwise the space counts until the spool is empty.
-        if is_freed {
-            self.size -= length;
+            match folder.put(bytes, self.used.charge(SLOT_SIZE)) {
+                Ok(slot) => return Some(slot),
+                Err(error) => {
+                    folder.failed_at = Some(Instant::now());
+                    report(in_folder(&folder.path, &error));
+                }
+            }
         }
+        None
     }
 
-    fn end_of_last_before(&self, offset: u64) -> u64 {
-        let last = self.records.range(..offset).next_back();
-        last.map_or(0, |(_, &end)| end)
+    /// Gives the space of dropped slots back to the file system, and closes files that are empty.
+    pub fn release_space(&mut self) {
+        self.folders.iter_mut().for_each(Folder::release_space);
     }
+}
+
+fn check_free_space(file: &File) -> io::Result<()> {
+    let volume = fstatvfs(file)?;
+    let bytes = |blocks: u64| blocks.saturating_mul(volume.f_frsize);
+    if bytes(volume.f_bavail) < bytes(volume.f_blocks / 10).min(MAX_LEFT_FREE) {
+        let cause = "its file system is nearly full";
+        return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
+    }
+    Ok(())
+}
+
+fn in_folder(folder: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", folder.display()))
 }
 
 #[cfg(test)]
@@ -98,37 +182,43 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn small_records_that_pass_a_stuck_one_do_not_fill_the_disk() {
-        const CAPACITY: usize = 256 << 10;
-        let folder = tempfile::tempdir().unwrap();
-        let mut spool = Spool::new(folder.path().into(), CAPACITY);
-        let stuck = spool.put(b"stuck").unwrap();
-        let mut last = (spool.put(&[0; 1000]).unwrap(), 0);
-        for byte in (0..=u8::MAX).cycle().take(2000) {
-            // Where no hole can be punched, the limit is reached instead.
-            let Ok(next) = spool.put(&[byte; 1000]) else {
-                break;
-            };
-            assert_eq!(spool.take(last.0).unwrap(), [last.1; 1000]);
-            last = (next, byte);
-        }
-        let blocks = spool.file.as_ref().unwrap().metadata().unwrap().blocks();
-        assert!(blocks * 512 <= 2 * CAPACITY as u64);
-        assert_eq!(spool.take(stuck).unwrap(), b"stuck");
+    fn content(slot: &Slot) -> [u8; 4] {
+        let mut bytes = [0; 4];
+        slot.read(0, &mut bytes).unwrap();
+        bytes
     }
 
     #[test]
     fn it_is_bounded_and_leaves_nothing_behind() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut spool = Spool::new(folder.path().into(), 10);
-        let [first, second] = [b"1111", b"2222"].map(|record| spool.put(record).unwrap());
-        assert!(spool.put(b"3333").is_err());
-        assert_eq!(spool.take(second).unwrap(), b"2222");
-        let third = spool.put(b"3333").unwrap();
+        let (folder, used) = (tempfile::tempdir().unwrap(), Meter::default());
+        let mut spool = Spool::new(vec![folder.path().into()], 2 * SLOT_SIZE, used.clone());
+        let first = spool.put(b"1111", drop).unwrap();
+        for round in 0..1000 {
+            let second = spool.put(b"2222", drop).unwrap();
+            assert!(spool.put(b"3333", drop).is_none());
+            assert_eq!((content(&first), content(&second)), (*b"1111", *b"2222"));
+            drop(second);
+            if round % 2 == 0 {
+                spool.release_space();
+            }
+        }
+        assert!(first.file.file.metadata().unwrap().size() <= 2 * SLOT_SIZE as u64);
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
-        assert_eq!(spool.take(first).unwrap(), b"1111");
-        assert_eq!(spool.take(third).unwrap(), b"3333");
-        assert!(spool.file.is_none());
+        drop(first);
+        spool.release_space();
+        assert!(spool.folders[0].file.is_none() && used.get() == 0);
+    }
+
+    #[test]
+    fn a_folder_that_fails_is_named_once_and_the_next_is_used() {
+        let folder = tempfile::tempdir().unwrap();
+        let folders = vec![folder.path().join("missing"), folder.path().into()];
+        let mut spool = Spool::new(folders, usize::MAX, Meter::default());
+        let mut errors = Vec::new();
+        for _ in 0..2 {
+            let slot = spool.put(b"1111", |error| errors.push(error.to_string()));
+            assert_eq!(content(&slot.unwrap()), *b"1111");
+        }
+        assert!(errors.len() == 1 && errors[0].contains("/missing: "));
     }
 }

@@ -37,6 +37,7 @@ pub struct Statistics {
     pub recent_wait: Duration,
     pub memory: usize,
     pub memory_limit: usize,
+    pub disk: usize,
     pub is_overloaded: bool,
     pub totals: Totals,
 }

@@ -13,12 +13,12 @@ const MINOR: usize = 11;
 const MECHANISM: std::ops::Range<usize> = 12..32;
 const NULL: &[u8; 20] = b"NULL\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
-const MAX_COMMAND: usize = 4096;
+const MAX_COMMAND: usize = 1024;
 const MAX_ENVELOPE: usize = 512;
 const MAX_IDENTITY: usize = 255;
 const MAX_PING_CONTEXT: usize = 16;
 /// No honest request is larger: msgpack's longest string is this long.
-const MAX_SKIPPED: usize = u32::MAX as usize;
+const MAX_REQUEST: usize = u32::MAX as usize;
 
 /// The empty frame that ends an envelope, and the whole envelope of a plain REQ socket.
 pub const DELIMITER: &[u8] = &[MORE, 0];
@@ -33,13 +33,10 @@ pub enum Event {
         ttl: Duration,
         context: Vec<u8>,
     },
+    /// The next `size` bytes are a message's body, which the caller takes instead of feeding it.
+    ///
     /// `envelope` is the frames before the body, in wire form, to go before the reply.
     Message {
-        envelope: Vec<u8>,
-        body: Vec<u8>,
-    },
-    /// A message has announced a body over the limit, which will be thrown away as it comes.
-    Oversized {
         envelope: Vec<u8>,
         size: usize,
     },
@@ -131,14 +128,12 @@ enum Piece {
     Greeting,
     Header,
     Content { flags: u8, size: usize },
-    Skipped { left: usize },
 }
 
-/// Turns one peer's bytes into events. It holds no more than twice the bytes that have come.
+/// Turns one peer's bytes into events. It never sees a body, so it holds little.
 #[derive(Debug)]
 pub struct Decoder {
     role: Role,
-    max_body: usize,
     piece: Piece,
     buffer: Vec<u8>,
     envelope: Vec<u8>,
@@ -148,10 +143,9 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(role: Role, max_body: usize) -> Self {
+    pub fn new(role: Role) -> Self {
         Self {
             role,
-            max_body,
             piece: Piece::Greeting,
             buffer: Vec::new(),
             envelope: Vec::new(),
@@ -170,30 +164,13 @@ impl Decoder {
         self.knows_ping
     }
 
-    /// How many bytes of an unfinished message or command are held.
-    pub fn held(&self) -> usize {
-        self.buffer.len() + self.envelope.len()
-    }
-
-    pub fn is_skipping(&self) -> bool {
-        matches!(self.piece, Piece::Skipped { .. })
-    }
-
-    /// The size of the message body that is on its way, if one is.
-    pub fn announced(&self) -> Option<usize> {
-        match self.piece {
-            Piece::Content { flags, size } if flags & (MORE | COMMAND) == 0 => Some(size),
-            _ => None,
-        }
-    }
-
     /// How many bytes can be fed without passing the end of a greeting, header or frame.
     pub fn missing(&self) -> usize {
         let size = match (self.piece, self.buffer.first()) {
             (Piece::Greeting, _) => GREETING_SIZE,
             (Piece::Header, Some(flags)) if flags & LONG != 0 => 9,
             (Piece::Header, _) => 2,
-            (Piece::Content { size, .. } | Piece::Skipped { left: size }, _) => size,
+            (Piece::Content { size, .. }, _) => size,
         };
         size - self.buffer.len()
     }
@@ -213,14 +190,6 @@ impl Decoder {
             }
             let (chunk, rest) = input.split_at(missing.min(input.len()));
             *input = rest;
-            if let Piece::Skipped { left } = &mut self.piece {
-                *left -= chunk.len();
-                continue;
-            }
-            if self.buffer.capacity() - self.buffer.len() < chunk.len() {
-                let doubled = self.buffer.len().max(chunk.len());
-                self.buffer.reserve_exact(doubled.min(missing));
-            }
             self.buffer.extend(chunk);
             if matches!(self.piece, Piece::Greeting) {
                 check_greeting(&self.buffer)?;
@@ -233,50 +202,42 @@ impl Decoder {
         match mem::replace(&mut self.piece, Piece::Header) {
             Piece::Greeting => self.knows_ping = (bytes[MAJOR], bytes[MINOR]) >= (3, 1),
             Piece::Header => {
-                self.piece = self.parse_header(bytes[0], &bytes[1..])?;
-                if let Piece::Skipped { left: size } = self.piece {
-                    let envelope = self.take_envelope();
-                    return Ok(Some(Event::Oversized { envelope, size }));
+                let (flags, size) = self.parse_header(bytes[0], &bytes[1..])?;
+                if flags & (MORE | COMMAND) != 0 {
+                    self.piece = Piece::Content { flags, size };
+                } else if self.envelope_ended {
+                    self.envelope_ended = false;
+                    let envelope = mem::take(&mut self.envelope);
+                    return Ok(Some(Event::Message { envelope, size }));
                 }
             }
-            Piece::Skipped { .. } => {}
             Piece::Content { flags, .. } if flags & COMMAND != 0 => return self.command(&bytes),
-            Piece::Content { flags, .. } if flags & MORE != 0 => {
+            Piece::Content { .. } => {
                 push_header(&mut self.envelope, MORE, bytes.len());
                 self.envelope.extend(&bytes);
                 self.envelope_ended = bytes.is_empty();
-            }
-            // ZMQ_PROBE_ROUTER makes a peer begin with an empty message.
-            Piece::Content { size: 0, .. } if self.envelope.is_empty() => {}
-            Piece::Content { .. } => {
-                return Ok(Some(Event::Message {
-                    envelope: self.take_envelope(),
-                    body: bytes,
-                }));
             }
         }
         Ok(None)
     }
 
-    fn take_envelope(&mut self) -> Vec<u8> {
-        self.envelope_ended = false;
-        mem::take(&mut self.envelope)
-    }
-
-    fn parse_header(&self, flags: u8, size: &[u8]) -> Result<Piece, Fault> {
+    fn parse_header(&self, flags: u8, size: &[u8]) -> Result<(u8, usize), Fault> {
         let size = (size.iter()).fold(0, |size, &byte| size << 8 | u64::from(byte));
+        // ZMQ_PROBE_ROUTER makes a peer begin with an empty message.
         let is_probe = size == 0 && self.envelope.is_empty();
         let limit = match flags & !LONG {
             COMMAND => MAX_COMMAND,
             _ if !self.is_ready => return Err(Fault::Malformed),
             MORE if !self.envelope_ended && self.envelope.len() < MAX_ENVELOPE => MAX_IDENTITY,
-            0 if self.envelope_ended || is_probe => self.max_body,
+            0 if self.envelope_ended || is_probe => match self.role {
+                Role::Router => MAX_REQUEST,
+                Role::Dealer | Role::Rep => usize::MAX,
+            },
             0 | MORE => return Err(Fault::Envelope),
             _ => return Err(Fault::Malformed),
         };
         match usize::try_from(size) {
-            Ok(size) if size <= limit => Ok(Piece::Content { flags, size }),
-            Ok(left @ ..=MAX_SKIPPED) if flags == LONG => Ok(Piece::Skipped { left }),
+            Ok(size) if size <= limit => Ok((flags, size)),
             _ => Err(Fault::TooLarge { size, limit }),
         }
     }
@@ -349,18 +310,25 @@ mod tests {
 
     use super::*;
 
-    const LIMIT: usize = 1000;
-
     fn decode(stream: &[u8], chunk_size: usize) -> Result<Vec<Event>, Fault> {
-        let mut decoder = Decoder::new(Role::Router, LIMIT);
-        let mut events = Vec::new();
+        let mut decoder = Decoder::new(Role::Router);
+        let (mut events, mut body_left) = (Vec::new(), 0);
         for mut chunk in stream.chunks(chunk_size) {
-            while let Some(event) = decoder.feed(&mut chunk)? {
+            loop {
+                let count = chunk.len().min(body_left);
+                (chunk, body_left) = (&chunk[count..], body_left - count);
+                let Some(event) = decoder.feed(&mut chunk)? else {
+                    break;
+                };
+                if let Event::Message { size, .. } = event {
+                    body_left = size;
+                }
                 events.push(event);
             }
             assert!(decoder.missing() > 0);
-            assert!(decoder.buffer.capacity() <= 2 * decoder.buffer.len());
-            assert!(decoder.held() <= MAX_COMMAND + 2 * MAX_ENVELOPE);
+            assert!(
+                decoder.buffer.len() + decoder.envelope.len() <= MAX_COMMAND + 2 * MAX_ENVELOPE
+            );
         }
         Ok(events)
     }
@@ -401,21 +369,9 @@ mod tests {
     fn an_oversized_frame_is_refused_from_its_header() {
         let fault = Fault::TooLarge {
             size: 1 << 40,
-            limit: LIMIT,
+            limit: MAX_REQUEST,
         };
         assert_eq!(after_opening(&head(DELIMITER, 1 << 40)), Err(fault));
-    }
-
-    #[test]
-    fn a_body_that_could_be_honest_is_skipped_without_being_held() {
-        let (envelope, size) = (DELIMITER.to_vec(), 100 * LIMIT);
-        let stream = [head(DELIMITER, size), vec![0xff; size], head(DELIMITER, 0)].concat();
-        let next = Event::Message {
-            envelope: envelope.clone(),
-            body: Vec::new(),
-        };
-        let events = vec![Event::Oversized { envelope, size }, next];
-        assert_eq!(after_opening(&stream), Ok(events));
     }
 
     #[test]
@@ -427,7 +383,7 @@ mod tests {
         };
         let message = Event::Message {
             envelope: DELIMITER.into(),
-            body: b"x".into(),
+            size: 1,
         };
         assert_eq!(after_opening(stream), Ok(vec![ping, message]));
     }
@@ -453,7 +409,7 @@ mod tests {
             let events = decode(&conversation(&bodies), chunk_size).unwrap();
             let expected = bodies.into_iter().map(|body| Event::Message {
                 envelope: b"\x01\x02id\x01\x00".into(),
-                body,
+                size: body.len(),
             });
             prop_assert_eq!(&events[1..], expected.collect::<Vec<_>>());
         }

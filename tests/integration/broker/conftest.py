@@ -1,6 +1,6 @@
 import pytest
 
-from tests.integration.broker.support import MEMORY_MB, TTL, WORKERS
+from tests.integration.broker.support import DISK_MB, MEMORY_MB, TTL, WORKERS
 from tests.support.daemons import scratch_folder
 from tests.support.fleet import Fleet, PillarMaster
 
@@ -11,6 +11,8 @@ def master():
         "hotpath": True,
         "worker_threads": WORKERS,
         "hotpath_broker_memory_mb": MEMORY_MB,
+        "hotpath_broker_disk_mb": DISK_MB,
+        "file_recv": True,
         "hotpath_broker_keep_pillar_seconds": TTL,
         "request_server_ttl": TTL,
         "minimum_auth_version": 2,

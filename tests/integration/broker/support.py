@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import socket
+from pathlib import Path
 
 import psutil
 import salt.payload
@@ -14,11 +15,9 @@ from tests.support.waiting import wait_for
 
 WORKERS = 3
 MEMORY_MB = 16
+DISK_MB = 32
 TTL = 600
 HAS_POOLS = hasattr(salt.transport.zeromq.RequestServer, "zmq_device_pooled")
-
-GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0")
-HANDSHAKE = GREETING + b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03REQ"
 
 
 def queue_up(fleet, *requests, **options):
@@ -64,11 +63,19 @@ def settle(master, member):
         receive(asker)
 
 
-def nameless_files(process):
+def spool_files(process):
+    """Return the folder of each file without a name that `process` has open."""
+    folders = []
     for descriptor in os.scandir(f"/proc/{process.pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
-            if (name := os.readlink(descriptor)).endswith("(deleted)"):
-                yield name
+            path = Path(os.readlink(descriptor))
+            # The first is how the kernel shows O_TMPFILE. The second is for where that is lacking.
+            if (
+                re.fullmatch(r"(#\d+|\.tmp\w{6}) \(deleted\)", path.name)
+                and int(descriptor.name) > 2
+            ):
+                folders.append(path.parent)
+    return folders
 
 
 def log_entries(master):
@@ -85,10 +92,6 @@ def read_to_the_end(connection):
         while chunk := connection.recv(1 << 16):
             received += chunk
     return received
-
-
-def header(size):
-    return b"\x01\x00\x02" + size.to_bytes(8, "big")
 
 
 def is_served(member):

@@ -14,7 +14,6 @@ from tests.integration.broker.support import (
     WORKERS,
     ask_and_leave,
     events_of,
-    frozen_worker,
     is_served,
     queue_up,
 )
@@ -56,23 +55,6 @@ def test_only_records_outlive_their_asker(master, fleet, web, db, oldest_protoco
         assert sorted(events_of(events, "left", 20)) == list(range(20))
     assert web.read_pillar(fleet.ask(web.pillar_request())) == {"for": "web"}
     assert master.renders("abandoned") == []
-
-
-def test_a_minions_records_keep_their_order(master, fleet, web):
-    with master.events() as events:
-        fleet.send(*(web.event_request("ordered", number) for number in range(100)))
-        assert events_of(events, "ordered", 100) == list(range(100))
-
-
-def test_a_record_too_large_for_a_quick_look_keeps_its_order(master, fleet, web, monkeypatch):
-    monkeypatch.setattr(web, "version", 2)
-    large = web.request("_minion_event", tag="large", data=1, padding="x" * (5 << 20))
-    with master.events() as events:
-        with frozen_worker(master, web):
-            for record in (large, web.event_request("large", 2)):
-                queue_up(fleet, record)
-            assert is_served(web)
-        assert events_of(events, "large", 2) == [1, 2]
 
 
 def test_a_stranger_cannot_report_a_minions_record_as_lost(master, fleet, db):

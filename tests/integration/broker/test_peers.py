@@ -1,6 +1,5 @@
 """Connections: what ZeroMQ promises them, and what a bad one can cost."""
 
-import os
 import re
 
 import msgpack
@@ -10,13 +9,10 @@ import zmq
 from salt.exceptions import SaltClientError
 
 from tests.integration.broker.support import (
-    GREETING,
-    HANDSHAKE,
     MEMORY_MB,
     WORKERS,
     ask_and_leave,
     dial,
-    header,
     is_served,
     log_entries,
     queue_up,
@@ -24,6 +20,7 @@ from tests.integration.broker.support import (
 )
 from tests.support.fleet import PROBE_HASH, Member, receive, stuck_workers
 from tests.support.requests import Loop, attempt
+from tests.support.slow_peers import GREETING, HANDSHAKE, header
 from tests.support.waiting import wait_for
 
 
@@ -66,16 +63,6 @@ def test_a_libzmq_worker_is_served_too(master, fleet, db):
         assert worker.recv() == request
         worker.send(salt.payload.dumps("pong"))
         assert receive(asker) == "pong"
-
-
-def test_a_client_that_reads_no_replies_is_hung_up_on(master, web):
-    (master.states / "chunk").write_bytes(os.urandom(1 << 20))
-    request = web.request("_serve_file", path="chunk", loc=0, saltenv="base")
-    with dial(master) as deaf:
-        deaf.sendall(HANDSHAKE + (header(len(request)) + request) * 100)
-        wait_for(lambda: "does not read its replies" in master.log(), "the broker to give up")
-        assert len(read_to_the_end(deaf)) < 50 << 20
-    assert is_served(web)
 
 
 def test_a_bad_peer_costs_its_own_connection_and_few_log_lines(master, fleet, web):

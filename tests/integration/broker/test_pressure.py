@@ -1,65 +1,101 @@
-"""The memory bound."""
+"""The bounds on memory and on disk, and what someone who has not signed in can do to them."""
+
+import contextlib
+import os
+
+import pytest
+import salt.payload
 
 from tests.integration.broker.support import (
-    HANDSHAKE,
+    DISK_MB,
     MEMORY_MB,
     WORKERS,
     dial,
     events_of,
-    frozen_worker,
-    header,
     is_served,
-    nameless_files,
     queue_up,
     read_to_the_end,
-    settle,
+    spool_files,
 )
 from tests.support.fleet import PROBE_HASH, receive, stuck_workers
+from tests.support.slow_peers import HANDSHAKE, header, peak_growth, return_request
 from tests.support.waiting import wait_for
 
 
-def test_records_meet_back_pressure_and_none_is_lost(master, fleet, web, db):
-    queue = master.queue_process()
-    before = queue.memory_info().rss
-    records = [web.event_request("bulk", [number, "x" * 500_000]) for number in range(100)]
-    with stuck_workers(master, db, WORKERS):
-        asker = fleet.send(*records)
-        wait_for(lambda: "is out of memory" in master.log(), "the bound to be reported")
-        small = queue_up(fleet, db.cheap_request())
-        assert queue.memory_info().rss - before < (MEMORY_MB + 4) << 20
-    assert db.read(receive(small)) == PROBE_HASH
-    assert all(isinstance(receive(asker), bytes) for _ in records)
+def test_a_backlog_goes_to_disk_then_meets_back_pressure_and_none_is_lost(master, fleet, web, db):
+    queue, padding = master.queue_process(), "x" * 500_000
+    before, count = queue.memory_info().rss, 2 * (DISK_MB + MEMORY_MB)
+    writes = [
+        web.request("_minion_event", tag="bulk", data=number, padding=padding)
+        for number in range(count)
+    ]
+    with master.events() as events:
+        with stuck_workers(master, db, WORKERS):
+            asker = fleet.send(*writes)
+            for warning in ("is out of memory", f"the {DISK_MB} MiB of hotpath_broker_disk_mb"):
+                wait_for(lambda warning=warning: warning in master.log(), "the bounds' warnings")
+            small = fleet.send(db.cheap_request())
+            queue_up(fleet)
+            assert queue.memory_info().rss - before < MEMORY_MB << 20
+            assert spool_files(queue) == [master.root / "cache"]
+        assert db.read(receive(small)) == PROBE_HASH
+        assert all(isinstance(receive(asker), bytes) for _ in writes)
+        assert events_of(events, "bulk", count) == list(range(count))
+    wait_for(lambda: not spool_files(queue), "the disk space to return")
     wait_for(lambda: queue.memory_info().rss - before < 5 << 20, "the memory to return")
 
 
-def test_a_stuck_record_keeps_its_minions_order_and_leaves_the_memory_to_others(
-    master, fleet, web, db
-):
-    def spools():
-        return [
-            name for name in nameless_files(queue) if name.startswith(str(master.root / "cache"))
-        ]
-
-    queue, padding = master.queue_process(), "x" * (1 << 20)
-    count = MEMORY_MB + 4
-    settle(master, db)
-    with master.events() as events:
-        with frozen_worker(master, web):
-            for number in range(count):
-                record = web.request("_minion_event", tag="stuck", data=number, padding=padding)
-                queue_up(fleet, record).close(linger=0)
-            assert is_served(web)
-            other = db.request("_minion_event", tag="other", data=0, padding=padding * 3)
-            assert isinstance(fleet.ask(other), bytes)
-            assert len(spools()) == 1
-        assert events_of(events, "stuck", count) == list(range(count))
-    wait_for(lambda: not spools(), "the spool to go")
-
-
-def test_a_stalled_upload_gives_way(master, fleet, web):
-    with dial(master) as stalled:
-        stalled.sendall(HANDSHAKE + header(MEMORY_MB << 19) + bytes(100_000))
+def test_announcing_a_request_takes_nothing_from_others(master, fleet, web):
+    with contextlib.ExitStack() as stack:
+        announcers = [stack.enter_context(dial(master)) for _ in range(50)]
+        for announcer in announcers:
+            announcer.sendall(HANDSHAKE + header(MEMORY_MB << 19) + bytes(1000))
         queue_up(fleet)
-        assert isinstance(fleet.ask(web.cheap_request(padding="x" * (3 << 20))), bytes)
-        read_to_the_end(stalled)
+        assert isinstance(fleet.ask(return_request(web, 6_000_000)), bytes)
+        # None has been closed to make room.
+        for announcer in announcers:
+            announcer.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                read_to_the_end(announcer)
+
+
+def test_stalled_uploads_that_fill_the_disk_and_the_memory_give_way(master, fleet, web):
+    size = MEMORY_MB << 19
+    with contextlib.ExitStack() as stack:
+        for _ in range(DISK_MB // 4 + 2):
+            stalled = stack.enter_context(dial(master))
+            stalled.sendall(HANDSHAKE + header(size) + bytes(size // 2))
+            assert is_served(web)
+        assert isinstance(fleet.ask(return_request(web, size - 10_000)), bytes)
     wait_for(lambda: "its request stalled" in master.log(), "the warning")
+
+
+def test_a_client_gets_all_its_replies_however_late_it_reads_them(master, fleet, web):
+    (master.states / "chunk").write_bytes(os.urandom(1 << 20))
+    request = web.request("_serve_file", path="chunk", loc=0, saltenv="base")
+    count = MEMORY_MB + 8
+    late = fleet.send(*[request] * count, rcvhwm=1, rcvbuf=65536)
+    wait_for(lambda: spool_files(master.queue_process()), "the replies to go to disk")
+    assert is_served(web)
+    chunks = {web.read(receive(late))["data"] for _ in range(count)}
+    assert chunks == {(master.states / "chunk").read_bytes()}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_strangers_large_request_is_never_held_whole(master, fleet, version):
+    """Decrypting it in one go would take three copies of it, and make everyone wait meanwhile."""
+    queue, size = master.queue_process(), (MEMORY_MB << 19) - 1024
+    request = {"enc": "aes", "load": bytes(size), "version": version, "id": "web"}
+    with peak_growth(queue) as growth:
+        assert fleet.ask(salt.payload.dumps(request)) == "bad load"
+    assert growth() < 1.5 * size
+
+
+def test_strangers_large_requests_cannot_fill_the_queue(master, fleet, web, db):
+    forged = salt.payload.dumps({"enc": "aes", "load": bytes(1 << 20), "version": 2})
+    with stuck_workers(master, db, WORKERS):
+        stranger = fleet.send(*[forged] * 10)
+        # No worker is free, so the broker itself has answered.
+        assert [receive(stranger) for _ in range(7)] == ["bad load"] * 7
+    assert is_served(web)
+    wait_for(lambda: "have not signed in wait already" in master.log(), "the warning")

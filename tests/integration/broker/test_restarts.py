@@ -16,6 +16,7 @@ from tests.integration.broker.support import (
 )
 from tests.support.daemons import Minion
 from tests.support.fleet import PROBE_HASH, receive, stuck_workers
+from tests.support.slow_peers import HANDSHAKE, SlowPeers, header
 from tests.support.waiting import wait_for
 
 
@@ -63,9 +64,16 @@ def test_workers_and_minions_survive_the_brokers_restart(master, fleet, web, db)
     with stuck_workers(master, db, WORKERS):
         pass
 
-    # The new broker has few descriptors. Connections that ask for nothing give way.
+    # The new broker has few descriptors. Idle strangers give way, and an older upload does not.
     with contextlib.ExitStack() as stack:
-        for _ in range(300):
-            stack.enter_context(dial(master))
+        uploader = stack.enter_context(SlowPeers(master, 1000))
+        uploader.upload(web, 1_000_000)
+        for number in range(300):
+            stranger = stack.enter_context(dial(master))
+            if number >= 10:
+                stranger.sendall(HANDSHAKE + header(1) + b"\xc1")
         assert is_served(web)
+        uploader.set_rate(10**8)
+        wait_for(lambda: not uploader.unfinished, "the upload to end")
+        assert uploader.cut_off == []
     wait_for(lambda: "raise max_open_files" in master.log(), "the warning")

@@ -8,7 +8,6 @@ import zlib
 import psutil
 
 from tests.integration.broker.support import (
-    HANDSHAKE,
     HAS_POOLS,
     TTL,
     ask_and_leave,
@@ -19,6 +18,7 @@ from tests.integration.broker.support import (
 )
 from tests.support.fleet import Fleet, PillarMaster, receive, stuck_workers
 from tests.support.ports import free_port
+from tests.support.slow_peers import HANDSHAKE
 from tests.support.waiting import wait_for
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hmac
 import os
 import time
 from typing import Any
@@ -13,6 +14,34 @@ import salt.master
 from saltext.hotpath.config import Opts
 
 _MAX_CIPHERS = 20_000
+
+
+class Cipher:
+    """Checks and decrypts one ciphertext in pieces. Salt's own functions take only whole ones."""
+
+    def __init__(self, crypticle: Any, has_session_key: bool) -> None:
+        self.has_session_key = has_session_key
+        self._crypticle = crypticle
+        _, self._signing_key = crypticle.keys
+        self._digest = hmac.new(self._signing_key, digestmod="sha256")
+
+    def update(self, piece: bytes) -> None:
+        self._digest.update(piece)
+
+    def verify(self, signature: bytes) -> bool:
+        return hmac.compare_digest(self._digest.digest(), signature)
+
+    def decrypt_blocks(self, blocks: bytes) -> bytes | None:
+        """Decrypt any run of blocks, of which the first serves as the initial vector."""
+        # In CBC, a block's plain text depends only on it and the block before. So the ciphertext
+        # of nothing, put at the end, adds one block of noise and the padding that Salt expects.
+        try:
+            size = self._crypticle.AES_BLOCK_SIZE
+            signed = blocks + self._crypticle.encrypt(b"")[: 2 * size]
+            signature = hmac.digest(self._signing_key, signed, "sha256")
+            return bytes(self._crypticle.decrypt(signed + signature)[:-size])
+        except Exception:
+            return None
 
 
 class Keys:
@@ -36,7 +65,9 @@ class Keys:
             except Exception:
                 del self._ciphers[minion]
         try:
-            cipher = salt.crypt.Crypticle(self._opts, self._current_key(minion))
+            cipher = salt.crypt.Crypticle(
+                self._opts, self._session_key(minion) or self._shared_key()
+            )
             plain = bytes(cipher.decrypt(ciphertext))
         except Exception:
             return None
@@ -44,6 +75,15 @@ class Keys:
             self._ciphers.clear()
         self._ciphers[minion] = cipher
         return plain
+
+    def cipher(self, minion: str | None) -> Cipher | None:
+        """Return a cipher with the current key."""
+        try:
+            session_key = self._session_key(minion)
+            crypticle = salt.crypt.Crypticle(self._opts, session_key or self._shared_key())
+            return Cipher(crypticle, has_session_key=session_key is not None)
+        except Exception:
+            return None
 
     def stamp(self, minion: str, sent_at: int | None) -> int | None:
         """Sum up the keys behind a request, or return None if a worker might refuse it."""
@@ -62,13 +102,13 @@ class Keys:
         except Exception:
             return None
 
-    def _current_key(self, minion: str | None) -> bytes:
+    def _session_key(self, minion: str | None) -> bytes | None:
         if minion is not None:
             # A master from before session keys uses the shared key, whatever a request says.
             path = _file_of(minion, self._sessions)
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 return file.read()
-        return self._shared_key()
+        return None
 
     def _shared_key(self) -> bytes:
         secret = salt.master.SMaster.secrets[self._secret]["secret"]

@@ -33,7 +33,9 @@ class Settings(NamedTuple):
     heartbeat_ms: tuple[int, int] | None
     memory: int
     keep_pillars_ms: int
-    spool_folder: str
+    disk: int
+    #: Each is used while those before it are full, or cannot be written.
+    spool_folders: list[str]
 
 
 def run(server: Any, pools: Pools | None) -> None:
@@ -81,7 +83,8 @@ def _settings(opts: config.Opts, pools: Pools | None) -> Settings:
         heartbeat_ms=_heartbeat(opts, by_default=bool(pools)),
         memory=min(megabytes << 20, 2**60),
         keep_pillars_ms=int(1000 * (min(keep, ttl) if ttl > 0 else keep)),
-        spool_folder=opts["cachedir"],
+        disk=min(config.BROKER_DISK_MB.read(opts) << 20, 2**60),
+        spool_folders=[opts["cachedir"], os.environ.get("TMPDIR") or "/var/tmp"],
     )
 
 

@@ -29,6 +29,8 @@ class Statistics(TypedDict):
     recent_wait_seconds: float
     memory_bytes: int
     memory_limit_bytes: int
+    #: Requests and replies that have moved from memory to disk.
+    disk_bytes: int
     #: Set once requests have waited over a second, for workers or memory, for 5 seconds on end.
     #: Cleared once none has waited half a second for 10.
     overloaded: bool

@@ -1,20 +1,20 @@
 //! New connections, within the limit on descriptors.
 
-use std::io;
+use std::{io, mem};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::{Broker, TICK, Worker};
+use super::{Broker, Worker};
 use crate::request::broker::client::Client;
 use crate::request::broker::connection::Connection;
 use crate::request::broker::notices::Topic;
 use crate::request::broker::zmtp::Role;
-use crate::request::broker::{Keys, PeerId, endpoint};
+use crate::request::broker::{PeerId, endpoint};
 
 const ACCEPTS_PER_TURN: usize = 64;
 
-impl<K: Keys> Broker<K> {
+impl Broker {
     pub(super) fn accept(&mut self, index: usize) -> io::Result<()> {
         let is_for_clients = index == self.listeners.len() - 1;
         for attempt in 0..ACCEPTS_PER_TURN {
@@ -43,14 +43,12 @@ impl<K: Keys> Broker<K> {
             self.last_peer += 1;
             let id = self.last_peer;
             if is_for_clients {
-                let connection =
-                    Connection::new(socket, Role::Router, self.budget.largest_request());
+                let connection = Connection::new(socket, id, Role::Router);
                 self.clients
                     .insert(id, Client::new(self.now, connection, address));
-                self.newcomers.insert(id);
                 self.with_client(id, |_, _| true);
             } else {
-                let connection = Connection::new(socket, Role::Dealer, usize::MAX);
+                let connection = Connection::new(socket, id, Role::Dealer);
                 self.workers.insert(
                     id,
                     Worker {
@@ -65,16 +63,29 @@ impl<K: Keys> Broker<K> {
         Ok(())
     }
 
-    /// Closes the oldest connection that has had time to ask for something and has not.
+    /// Brings a client's entry in `idle` up to date.
+    pub(super) fn update_idle(&mut self, id: PeerId, client: &mut Client) {
+        let idle_from = client
+            .idle_from()
+            .filter(|_| !self.scheduler.is_awaited_by(id));
+        if idle_from != client.listed_as_idle {
+            if let Some(before) = mem::replace(&mut client.listed_as_idle, idle_from) {
+                self.idle.remove(&(before, id));
+            }
+            self.idle.extend(idle_from.map(|moment| (moment, id)));
+        }
+    }
+
+    /// Closes the connection that has been idle longest, of those that have not signed in.
     fn make_room_for_a_client(&mut self) -> bool {
         let limit = self.max_peers;
         self.warn(
             Topic::Descriptors,
             format!("is at its limit of {limit} connections: raise max_open_files"),
         );
-        let oldest = self.newcomers.first().copied();
-        let victim = oldest.filter(|id| self.clients[id].age(self.now) >= 4 * TICK);
-        let Some(id) = victim else { return false };
+        let Some(&(_, id)) = self.idle.first().filter(|(moment, _)| *moment <= self.now) else {
+            return false;
+        };
         self.scheduler.totals.connections_refused += 1;
         self.with_client(id, |_, _| false);
         true

@@ -1,25 +1,25 @@
-//! Requests in and replies out, within the memory budget.
+//! Requests in and replies out.
 
 use std::mem;
 use std::sync::Arc;
 
 use rmp::{Marker, encode};
 
-use super::{Broker, READ_SIZE};
-use crate::request::broker::budget::{self, SMALL};
-use crate::request::broker::client::{Admission, Claim, Client};
+use super::Broker;
+use crate::request::broker::PeerId;
+use crate::request::broker::admission::{Priority, Upload};
+use crate::request::broker::body::Body;
+use crate::request::broker::client::{Client, Download, Standing};
+use crate::request::broker::connection::{Incoming, SendError};
+use crate::request::broker::label::Sender;
 use crate::request::broker::notices::Topic;
 use crate::request::broker::scheduler::Asker;
 use crate::request::broker::zmtp::{Event, Fault};
-use crate::request::broker::{Bytes, Keys, PeerId, label};
 
-/// What one peer may do before the others have their turn.
-const READS_PER_TURN: usize = 8;
-const READ_AHEAD: usize = 16 << 10;
-/// What Salt answers when it cannot decode a request.
-const BAD_LOAD: &[u8] = b"\x81\xa3msg\xa8bad load";
+/// Enough for a handshake and one request. Then the other peers have their turn.
+pub(super) const READS_PER_TURN: usize = 12;
 
-impl<K: Keys> Broker<K> {
+impl Broker {
     /// Runs `action` on a client, then sends what it can and brings all accounts up to date.
     ///
     /// The connection is closed if `action` returns false.
@@ -31,36 +31,58 @@ impl<K: Keys> Broker<K> {
         let Some(mut client) = self.clients.remove(&id) else {
             return;
         };
-        let stays = action(self, &mut client);
-        if stays && !client.has_left {
-            match client.connection.flush() {
-                Ok(count) => client.note_progress(self.now, count),
-                Err(_) => client.has_left = true,
-            }
+        if !action(self, &mut client) {
+            return self.forget(id, &client);
         }
-        if stays && client.has_left {
+        if !client.has_left {
+            self.flush_client(&mut client);
+        }
+        if client.has_left {
             client.connection.stop_sending();
             self.scheduler.leave(id);
         }
-        if stays && client.watch(&self.poller, id).is_ok() {
-            self.recount(&mut client);
-            self.clients.insert(id, client);
-        } else {
-            self.forget(id, &client);
+        if self.admission.waits_as(id) == Some(Priority::Pipelined)
+            && !self.is_pipelined(id, &client)
+        {
+            self.admission.forget(id);
+        }
+        client.set_waiting(self.now, self.admission.waits_as(id).is_some());
+        if client.watch(&self.poller).is_err() {
+            return self.forget(id, &client);
+        }
+        self.update_idle(id, &mut client);
+        self.clients.insert(id, client);
+    }
+
+    fn flush_client(&mut self, client: &mut Client) {
+        match client.connection.flush() {
+            Ok(count) => client.note_sent(self.now, count),
+            Err(error) => {
+                if let SendError::Disk(error) = error {
+                    let message = format!("cannot read the reply to {client} from disk: {error}");
+                    self.warn(Topic::Spool, message);
+                }
+                client.has_left = true;
+            }
+        }
+        if client.connection.outbox_len() == 0
+            && let Some(Download {
+                sender,
+                size,
+                since,
+            }) = client.download.take()
+        {
+            self.scheduler
+                .speeds
+                .note_end(&sender, size, self.now - since);
         }
     }
 
-    fn recount(&mut self, client: &mut Client) {
-        let size = client.size();
-        self.clients_size = self.clients_size + size - mem::replace(&mut client.counted, size);
-    }
-
     fn forget(&mut self, id: PeerId, client: &Client) {
-        self.clients_size -= client.counted;
         self.scheduler.leave(id);
-        self.newcomers.remove(&id);
-        if let Admission::Waiting(claim) = &client.admission {
-            self.claims.remove(claim);
+        self.admission.forget(id);
+        if let Some(moment) = client.listed_as_idle {
+            self.idle.remove(&(moment, id));
         }
         if let Some(identity) = &client.identity
             && self.identities.get(identity) == Some(&id)
@@ -69,76 +91,86 @@ impl<K: Keys> Broker<K> {
         }
     }
 
-    /// Reads what the budget allows, and returns whether the connection lives on.
+    /// Reads one request at most, and returns whether the connection lives on.
     pub(super) fn read_client(&mut self, id: PeerId, client: &mut Client) -> bool {
         let mut buffer = mem::take(&mut self.buffer);
-        let mut stays = true;
-        for _ in 0..READS_PER_TURN {
-            let Some(allowance) = self.allowance(id, client) else {
-                break;
-            };
-            let Ok(input) = client.connection.read(&mut buffer[..allowance]) else {
-                stays = false;
-                break;
-            };
-            client.note_heard(self.now, input.len());
-            if let Err(fault) = self.decode(id, client, input) {
-                self.turn_away(client, Topic::BadPeer, &fault.to_string());
-                stays = false;
-                break;
-            }
-            self.recount(client);
-            if input.len() < allowance {
-                break;
-            }
-        }
+        let stays = self.read_client_into(id, client, &mut buffer);
         self.buffer = buffer;
         stays
     }
 
-    /// How many bytes may be read from a client now. With none, it is left to wait for memory.
-    fn allowance(&mut self, id: PeerId, client: &mut Client) -> Option<usize> {
-        if let (Admission::Unasked, Some(size)) =
-            (client.admission, client.connection.decoder.announced())
-        {
-            let is_bulk = size > SMALL || self.scheduler.is_awaited_by(id);
-            // The job, its asker and its envelope come on top.
-            let size = size + 3 * budget::OVERHEAD;
-            if self.budget.admits(self.used(), size, is_bulk) {
-                client.grant(self.now, size);
-                self.recount(client);
-            } else {
-                let magnitude = size.max(SMALL).ilog2();
-                let claim = Claim {
-                    is_bulk,
-                    magnitude,
-                    since: self.now,
-                    client: id,
-                    size,
-                };
-                client.admission = Admission::Waiting(claim);
-                self.claims.insert(claim);
-                self.warn(Topic::Memory, "is out of memory, so requests wait unread: raise hotpath_broker_memory_mb or add workers");
+    fn read_client_into(&mut self, id: PeerId, client: &mut Client, mut buffer: &mut [u8]) -> bool {
+        for _ in 0..READS_PER_TURN {
+            if !client.is_being_read() || buffer.is_empty() {
+                break;
             }
+            if !self.admit(id, client) {
+                if client.connection.has_input() {
+                    break;
+                }
+                // A client that only announces must not take a place among those who wait.
+                self.admission.forget(id);
+                return !client.has_left;
+            }
+            let Ok(input) = client.connection.read(buffer) else {
+                return false;
+            };
+            let count = input.len();
+            if count == 0 {
+                break;
+            }
+            client.note_heard();
+            if client.connection.incoming.is_some() {
+                self.take_body(id, client, input);
+            } else if let Err(fault) = self.decode(id, client, input) {
+                self.turn_away(client, Topic::BadPeer, &fault.to_string());
+                return false;
+            }
+            if let Some(request) = client.connection.incoming.take_if(|it| it.missing() == 0) {
+                self.admission.forget(id);
+                if request.size <= self.limit.largest_request() {
+                    self.start_label(id, client, request);
+                }
+                break;
+            }
+            buffer = &mut buffer[count..];
         }
-        let least = if self.budget.is_roomy(self.used()) {
-            READ_AHEAD
-        } else {
-            1
-        };
-        (!client.is_waiting()).then(|| client.connection.decoder.missing().clamp(least, READ_SIZE))
+        true
     }
 
-    pub(super) fn grant_claims(&mut self) {
-        while let Some(&claim) = self.claims.first()
-            && self.budget.admits(self.used(), claim.size, claim.is_bulk)
-        {
-            self.claims.pop_first();
-            self.with_client(claim.client, |broker, client| {
-                client.grant(broker.now, claim.size);
-                true
-            });
+    /// Whether there is memory for a client's next bytes. If not, it is left to wait for some.
+    fn admit(&mut self, id: PeerId, client: &Client) -> bool {
+        let incoming = client.connection.incoming.as_ref();
+        let Some(request) = incoming.filter(|it| it.size <= self.limit.largest_request()) else {
+            return true;
+        };
+        let upload = Upload {
+            size: request.size,
+            received: request.received,
+            age: self.now - request.since,
+            is_pipelined: self.is_pipelined(id, client),
+        };
+        self.admission.admit(self.now, id, upload, self.usage())
+    }
+
+    fn is_pipelined(&self, id: PeerId, client: &Client) -> bool {
+        // The scheduler does not tell whether a client that has left still has requests queued.
+        client.standing != Standing::New
+            && (client.has_left
+                || client.connection.outbox_len() > 0
+                || self.scheduler.is_awaited_by(id))
+    }
+
+    fn take_body(&mut self, id: PeerId, client: &mut Client, input: &[u8]) {
+        if let Some(request) = &mut client.connection.incoming {
+            request.received += input.len();
+            // A request that is too large has been refused, and its bytes are thrown away.
+            if request.size <= self.limit.largest_request() {
+                (request.body.get_or_insert_with(|| self.store.new_request())).append(input);
+            }
         }
+        self.admission.note_read(id, input.len());
+        client.note_received(self.now, input.len());
     }
 
     fn decode(&mut self, id: PeerId, client: &mut Client, mut input: &[u8]) -> Result<(), Fault> {
@@ -150,127 +182,46 @@ impl<K: Keys> Broker<K> {
                     client.predecessor = self.identities.insert(Arc::clone(identity), id);
                 }
                 Event::Ping { ttl, context } => client.pong(self.now, ttl, &context),
-                Event::Message { envelope, body } => self.take_request(id, client, envelope, body),
-                Event::Oversized { envelope, size } => {
-                    self.refuse_oversized(client, &envelope, size);
+                Event::Message { envelope, size } => {
+                    if size > self.limit.largest_request() {
+                        self.refuse_oversized(client, &envelope, size);
+                    }
+                    client.begin_request(Incoming::new(self.now, envelope, size));
                 }
             }
         }
         Ok(())
     }
 
-    fn take_request(&mut self, id: PeerId, client: &mut Client, envelope: Vec<u8>, body: Vec<u8>) {
-        client.admission = Admission::Unasked;
-        self.newcomers.remove(&id);
-        // libzmq would never read this connection again, and so lose its records.
-        (client.identity).take_if(|identity| self.identities.get(identity) != Some(&id));
-        let asker = Asker {
-            client: id,
-            identity: client.identity.clone(),
-            envelope,
-        };
-        let answered = if let Ok(label) = label::label(&body, id, &self.routes, &mut self.keys) {
-            self.scheduler
-                .submit(self.now, asker, label, Arc::new(body))
-        } else {
-            self.warn(
-                Topic::Garbage,
-                format!("refused a request from {client}: it is not msgpack"),
-            );
-            Some((asker, Arc::new(BAD_LOAD.to_vec())))
-        };
-        if let Some((asker, reply)) = answered {
-            self.push_reply(client, &asker.envelope, reply);
-        }
-        // Only now, so that a retry has joined its pillar. One that has spoken since is still there.
-        if let Some(first) = client.predecessor.take()
-            && self
-                .clients
-                .get(&first)
-                .is_some_and(|it| it.identity.is_some())
-        {
-            self.scheduler.leave(first);
-        }
-    }
-
-    fn push_reply(&mut self, client: &mut Client, envelope: &[u8], reply: Bytes) {
-        if client.connection.outbox_size() > self.budget.for_one_client() {
-            self.stop_answering(client);
-        }
-        if !client.has_left {
-            client.connection.push_message(envelope, reply);
-        }
-    }
-
-    fn stop_answering(&mut self, client: &mut Client) {
-        client.has_left = true;
-        self.warn(
-            Topic::Unread,
-            format!("hung up on {client}: it does not read its replies"),
-        );
-    }
-
-    pub(super) fn deliver(&mut self, askers: Vec<Asker>, reply: &Bytes) {
-        for asker in askers {
+    /// Sends `reply` to all who asked. If it is a download, `downloader` says whose.
+    pub(super) fn deliver(&mut self, askers: Vec<Asker>, reply: Body, downloader: Option<&Sender>) {
+        // The last asker gets `reply` itself, since a body that is shared frees nothing as it goes.
+        let replies = std::iter::repeat_n(reply, askers.len());
+        for (asker, reply) in askers.into_iter().zip(replies) {
             // A reply goes to the latest connection of its identity, as in libzmq. But one that has
             // asked for itself would mistake it for the reply that it awaits.
             let latest = (asker.identity.as_ref()).and_then(|it| self.identities.get(it));
             let id = *latest.unwrap_or(&asker.client);
-            if id == asker.client || self.newcomers.contains(&id) {
-                self.with_client(id, |broker, client| {
-                    broker.push_reply(client, &asker.envelope, Arc::clone(reply));
-                    true
-                });
-            }
+            self.with_client(id, |broker, client| {
+                if id == asker.client || !client.has_begun_to_ask() {
+                    if let Some(sender) = downloader.cloned() {
+                        let (size, since) = (reply.len(), broker.now);
+                        broker.scheduler.speeds.note_start(&sender, size);
+                        client.download = Some(Download {
+                            sender,
+                            size,
+                            since,
+                        });
+                    }
+                    client.push_reply(broker.now, &broker.store, &asker.envelope, reply);
+                }
+                true
+            });
         }
-    }
-
-    /// Sends the pings that are due, and deals with clients that have missed a deadline.
-    pub(super) fn check_clients(&mut self) {
-        let now = self.now;
-        let is_short = self.is_short();
-        let mut due = Vec::new();
-        for (&id, client) in &mut self.clients {
-            let is_pinged = self
-                .heartbeat
-                .is_some_and(|heartbeat| client.ping(now, heartbeat));
-            let is_in_the_way = is_short && client.is_stalled(now);
-            if is_pinged
-                || is_in_the_way
-                || client.is_silent(now)
-                || client.is_bluffing(now)
-                || client.is_late_with_handshake(now)
-            {
-                due.push((id, is_in_the_way && !is_pinged));
-            }
-        }
-        for (id, is_in_the_way) in due {
-            self.with_client(id, |broker, client| broker.review(client, is_in_the_way));
-        }
-    }
-
-    /// Returns whether a client that may have missed a deadline keeps its connection.
-    fn review(&mut self, client: &mut Client, is_in_the_way: bool) -> bool {
-        if client.is_late_with_handshake(self.now) {
-            self.turn_away(client, Topic::BadPeer, "its handshake never ended");
-            return false;
-        }
-        if client.is_bluffing(self.now) {
-            self.turn_away(client, Topic::BadPeer, "its oversized request stalled");
-            return false;
-        }
-        if is_in_the_way && client.connection.outbox_size() > 0 {
-            self.stop_answering(client);
-        } else if is_in_the_way && !client.is_waiting() {
-            let cause = "its request stalled while others wait for memory";
-            self.turn_away(client, Topic::Stalled, cause);
-            return false;
-        }
-        !client.is_silent(self.now)
     }
 
     fn refuse_oversized(&mut self, client: &mut Client, envelope: &[u8], size: usize) {
-        let limit = self.budget.largest_request();
+        let limit = self.limit.largest_request();
         let cause = format!(
             "it has {size} bytes, and the limit is {limit}, half of hotpath_broker_memory_mb"
         );
@@ -278,17 +229,18 @@ impl<K: Keys> Broker<K> {
             Topic::TooLarge,
             format!("refused a request from {client}: {cause}"),
         );
-        self.push_reply(client, envelope, Arc::new(refusal(&cause)));
+        let reply = self.store.new_reply(&refusal(&cause));
+        client.push_reply(self.now, &self.store, envelope, reply);
     }
 
-    fn turn_away(&mut self, client: &Client, topic: Topic, cause: &str) {
+    pub(super) fn turn_away(&mut self, client: &Client, topic: Topic, cause: &str) {
         self.scheduler.totals.connections_refused += 1;
         self.warn(topic, format!("disconnected {client}: {cause}"));
     }
 }
 
 /// An answer in the form that Salt's own clients show. Ours knows it by the second key.
-fn refusal(cause: &str) -> Vec<u8> {
+pub(super) fn refusal(cause: &str) -> Vec<u8> {
     let message = format!("The master refused the request: {cause} in its config");
     let mut out = vec![Marker::FixMap(2).to_u8()];
     for text in ["error", &message, "refused_by", "hotpath"] {

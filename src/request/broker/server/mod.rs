@@ -2,7 +2,8 @@
 
 mod accepting;
 mod clients;
-mod records;
+mod deadlines;
+mod labels;
 mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::{io, mem, thread};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
@@ -20,22 +21,26 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::PeerId;
-use super::budget::{self, Budget};
-use super::client::{Claim, Client, HANDSHAKE_TIMEOUT, Heartbeat};
+use super::admission::{Admission, Limit, READ_SIZE, Usage};
+use super::client::{Client, HANDSHAKE_TIMEOUT, Heartbeat};
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::kept::Kept;
 use super::label::{Keys, Routes};
+use super::memory;
 use super::notices::{Notices, Topic};
+use super::pool::HANG_TIMEOUT;
+use super::rota::Rota;
 use super::scheduler::Scheduler;
-use super::spool::Spool;
 use super::statistics::Statistics;
+use super::store::Store;
 
 /// How often deadlines are checked.
 const TICK: Duration = Duration::from_millis(250);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const EVENTS_PER_TURN: usize = 256;
-const READ_SIZE: usize = 256 << 10;
+/// The id under which the store wakes the loop.
+const STORE: PeerId = PeerId::MAX;
 /// Descriptors that clients cannot take from workers, key files and the log.
 const SPARE_DESCRIPTORS: usize = 64;
 /// Free memory goes back to the kernel once use has halved, and fallen by this much.
@@ -49,12 +54,13 @@ pub struct Settings {
     pub routes: Routes,
     pub backlog: i32,
     pub heartbeat: Option<Heartbeat>,
-    /// The most bytes of requests and replies to hold.
+    /// The most bytes of requests and replies to hold in memory, and on disk.
     pub memory: usize,
+    pub disk: usize,
     /// How long a rendered pillar is kept for a late retry.
     pub keep_pillars: Duration,
-    /// Where records may wait while an earlier one is stuck.
-    pub spool_folder: PathBuf,
+    /// Where bodies go on disk. Each folder is used while those before it fail.
+    pub spool_folders: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -65,17 +71,17 @@ struct Worker {
 }
 
 #[derive(Debug)]
-pub struct Broker<K> {
-    pub keys: K,
-    routes: Routes,
+pub struct Broker {
+    keys: Arc<dyn Keys>,
+    routes: Arc<Routes>,
     heartbeat: Option<Heartbeat>,
-    budget: Budget,
+    limit: Limit,
+    admission: Admission,
+    store: Store,
     scheduler: Scheduler,
-    spool: Spool,
     notices: Notices,
 
     poller: OwnedFd,
-
     buffer: Vec<u8>,
     /// One for each pool, then the clients'. Their indices are the first peer ids.
     listeners: Vec<OwnedFd>,
@@ -83,21 +89,25 @@ pub struct Broker<K> {
     max_peers: usize,
     workers: BTreeMap<PeerId, Worker>,
     clients: BTreeMap<PeerId, Client>,
-    /// The clients that have sent no request yet.
-    newcomers: BTreeSet<PeerId>,
+    /// The clients that may be closed for want of descriptors, and from when.
+    idle: BTreeSet<(Instant, PeerId)>,
     /// The latest connection of each identity.
     identities: BTreeMap<Arc<[u8]>, PeerId>,
-    claims: BTreeSet<Claim>,
+    /// The clients whose request waits for the next step towards its label.
+    labels: Rota,
+    /// The time that labels have taken in this turn.
+    labelling_time: Duration,
+    /// The workers whose long replies are left unread until the disk has caught up.
+    paused_workers: BTreeSet<PeerId>,
 
-    clients_size: usize,
     peak_size: usize,
     now: Instant,
     next_tick: Instant,
     next_report: Instant,
 }
 
-impl<K: Keys> Broker<K> {
-    pub fn bind(settings: Settings, keys: K) -> io::Result<Self> {
+impl Broker {
+    pub fn bind(settings: Settings, keys: Arc<dyn Keys>) -> io::Result<Self> {
         let poller = epoll::create(CreateFlags::CLOEXEC)?;
         // The port comes first: if another master has it, its workers' sockets stay untouched.
         let port = settings.clients.listen(settings.backlog)?;
@@ -112,29 +122,36 @@ impl<K: Keys> Broker<K> {
             .and_then(|limit| usize::try_from(limit).ok())
             .unwrap_or(usize::MAX);
         let cores = thread::available_parallelism().map_or(usize::MAX, usize::from);
-        let budget = Budget(settings.memory);
-        let kept = Kept::new(settings.keep_pillars, budget.for_kept_pillars());
+        let limit = Limit(settings.memory);
+        let store = Store::start(
+            limit.spool_threshold(),
+            settings.spool_folders,
+            settings.disk,
+        )?;
+        epoll::add(&poller, &store, EventData::new_u64(STORE), EventFlags::IN)?;
+        let kept = Kept::new(settings.keep_pillars, limit.for_kept_pillars());
         let now = Instant::now();
         Ok(Self {
             keys,
-            routes: settings.routes,
+            routes: Arc::new(settings.routes),
             heartbeat: settings.heartbeat,
-            budget,
-            scheduler: Scheduler::new(settings.pools.len(), cores, kept),
-            spool: Spool::new(settings.spool_folder, budget.for_the_spool()),
+            limit,
+            admission: Admission::new(limit),
+            store,
+            scheduler: Scheduler::new(settings.pools.len(), cores, kept, limit.for_unverified()),
             notices: Notices::default(),
             poller,
-
             buffer: vec![0; READ_SIZE],
             last_peer: listeners.len() as PeerId,
             listeners,
             max_peers: descriptors - SPARE_DESCRIPTORS.min(descriptors / 2),
             workers: BTreeMap::new(),
             clients: BTreeMap::new(),
-            newcomers: BTreeSet::new(),
+            idle: BTreeSet::new(),
             identities: BTreeMap::new(),
-            claims: BTreeSet::new(),
-            clients_size: 0,
+            labels: Rota::default(),
+            labelling_time: Duration::ZERO,
+            paused_workers: BTreeSet::new(),
             peak_size: 0,
             now,
             next_tick: now,
@@ -144,11 +161,16 @@ impl<K: Keys> Broker<K> {
 
     /// Waits a moment at most, does what can be done, and returns the warnings to log.
     pub fn turn(&mut self) -> io::Result<Vec<String>> {
-        let wait = self.next_tick.saturating_duration_since(Instant::now());
+        let until = if self.labels.is_empty() {
+            self.next_tick
+        } else {
+            self.now
+        };
+        let wait = until.saturating_duration_since(Instant::now());
         let wait = Timespec::try_from(wait).map_err(io::Error::other)?;
         let mut events = Vec::with_capacity(EVENTS_PER_TURN);
         let outcome = epoll::wait(&self.poller, spare_capacity(&mut events), Some(&wait));
-        self.now = Instant::now();
+        (self.now, self.labelling_time) = (Instant::now(), Duration::ZERO);
         for event in events {
             self.handle(event.data.u64(), event.flags)?;
         }
@@ -159,8 +181,10 @@ impl<K: Keys> Broker<K> {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
+        self.continue_labels();
         self.dispatch();
-        self.grant_claims();
+        self.resume_reading();
+        self.store.spool_excess();
         self.peak_size = self.peak_size.max(self.footprint());
         Ok(self.notices.take(self.now))
     }
@@ -171,12 +195,13 @@ impl<K: Keys> Broker<K> {
             return None;
         }
         self.next_report = self.now + REPORT_INTERVAL;
-        let memory_wait = self.claims.iter().map(|claim| self.now - claim.since).max();
+        let memory_wait = self.admission.longest_wait(self.now);
         Some(Statistics {
             peers: self.clients.len(),
-            memory: self.used() + self.scheduler.kept_size(),
-            memory_limit: self.budget.0,
-            ..(self.scheduler).statistics(self.now, memory_wait.unwrap_or_default())
+            memory: self.usage().total(),
+            memory_limit: self.limit.0,
+            disk: self.store.disk_used(),
+            ..self.scheduler.statistics(self.now, memory_wait)
         })
     }
 
@@ -191,17 +216,16 @@ impl<K: Keys> Broker<K> {
         warnings
     }
 
-    /// Whether anyone waits for memory.
-    fn is_short(&self) -> bool {
-        !self.claims.is_empty() || !self.has_room_for_replies()
-    }
-
-    fn used(&self) -> usize {
-        self.scheduler.size() + self.clients_size
+    fn usage(&self) -> Usage {
+        Usage {
+            requests: self.store.requests().get(),
+            replies: self.store.replies().get(),
+            kept: self.scheduler.kept_size(),
+        }
     }
 
     fn footprint(&self) -> usize {
-        self.used() + self.scheduler.kept_size() + self.clients.len() * budget::OVERHEAD
+        self.usage().total() + self.clients.len() * size_of::<Client>()
     }
 
     fn handle(&mut self, id: PeerId, flags: EventFlags) -> io::Result<()> {
@@ -209,37 +233,79 @@ impl<K: Keys> Broker<K> {
         if let Some(index) = listener.filter(|&index| index < self.listeners.len()) {
             return self.accept(index);
         }
-        if self.workers.contains_key(&id) {
+        if id == STORE {
+            self.store
+                .take_loaded()
+                .into_iter()
+                .for_each(|peer| self.use_loaded(peer));
+        } else if self.workers.contains_key(&id) {
             self.with_worker(id, |broker, worker| broker.read_worker(id, worker));
         } else {
             self.with_client(id, |broker, client| {
                 if flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR) {
                     client.has_left = true;
                 }
-                broker.read_client(id, client)
+                flags == EventFlags::OUT || broker.read_client(id, client)
             });
         }
         Ok(())
     }
 
-    fn has_room_for_replies(&self) -> bool {
-        self.budget.has_room_for_replies(self.used())
+    /// Goes on with a peer whose bytes have been read from disk.
+    fn use_loaded(&mut self, id: PeerId) {
+        self.with_worker(id, |_, _| Ok(()));
+        self.with_client(id, |broker, client| {
+            if let Some(labelling) = client.labelling.take_if(|it| it.waits_for_disk()) {
+                broker.step_label(id, client, *labelling);
+            }
+            true
+        });
+    }
+
+    fn resume_reading(&mut self) {
+        for id in self.admission.resume(self.usage()) {
+            self.with_client(id, |_, _| true);
+        }
+        if !self.must_wait_for_disk() {
+            for id in mem::take(&mut self.paused_workers) {
+                self.with_worker(id, |_, _| Ok(()));
+            }
+        }
     }
 
     fn tick(&mut self) -> io::Result<()> {
         let now = self.now;
         self.next_tick = now + TICK;
-        self.scheduler.expire(now);
+        for sender in self.scheduler.expire(now) {
+            let seconds = HANG_TIMEOUT.as_secs();
+            let message = format!(
+                "lets later requests of {sender} pass one that has been running for {seconds} seconds"
+            );
+            self.warn(Topic::Stuck, message);
+        }
+        if let count @ 1.. = self.scheduler.take_dropped() {
+            let message = format!(
+                "dropped {count} requests from clients that had not signed in and have left: too \
+                 many of those wait"
+            );
+            self.warn(Topic::Unverified, message);
+        }
+        if let Some(error) = self.store.take_error() {
+            self.warn(
+                Topic::Spool,
+                format!("cannot use disk space for requests and replies: {error}"),
+            );
+        }
         self.workers.retain(|_, worker| {
             worker.connection.decoder.is_ready() || now - worker.opened_at < HANDSHAKE_TIMEOUT
         });
 
-        self.check_records();
-        self.check_clients();
+        self.check_deadlines();
+        self.relieve_shortage();
 
         let footprint = self.footprint();
         if self.peak_size >= 2 * footprint + WORTH_RELEASING {
-            budget::release_free_memory();
+            memory::release_free_memory();
             self.peak_size = footprint;
         }
         (0..self.listeners.len()).try_for_each(|index| self.listen(index, true))

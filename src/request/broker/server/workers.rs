@@ -1,21 +1,31 @@
 //! Requests out to workers, and their replies back.
 
 use std::io;
-use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
 
+use super::clients::READS_PER_TURN;
 use super::{Broker, Worker};
+use crate::request::broker::PeerId;
+use crate::request::broker::admission::Room;
+use crate::request::broker::body::Body;
+use crate::request::broker::connection::{Incoming, SendError};
+use crate::request::broker::label::{self, Kind};
 use crate::request::broker::link::RENDERED;
 use crate::request::broker::notices::Topic;
-use crate::request::broker::scheduler::Body;
+use crate::request::broker::scheduler::Finished;
 use crate::request::broker::zmtp::{self, Event};
-use crate::request::broker::{Bytes, Keys, PeerId, label};
 
 /// What Salt answers when a worker's handler fails. Without an answer some clients hang for good.
-const WORKER_FAILED: &[u8] = b"\xda\x00\x26Some exception handling minion payload";
+pub(super) const WORKER_FAILED: &[u8] = b"\xda\x00\x26Some exception handling minion payload";
 
-impl<K: Keys> Broker<K> {
+/// This much of a reply is always read at once. It is more than a file's chunk.
+const NEVER_PAUSED: usize = 2 << 20;
+/// Salt's shortest timeout for a write. A 3006.6 minion gives up without hanging up.
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Broker {
     /// Runs `action` on a worker, then sends what it can. An error is the worker's end.
     pub(super) fn with_worker(
         &mut self,
@@ -25,84 +35,139 @@ impl<K: Keys> Broker<K> {
         let Some(mut worker) = self.workers.remove(&id) else {
             return;
         };
-        let outcome = action(self, &mut worker)
-            .and_then(|()| worker.connection.flush())
-            .and_then(|_| worker.connection.watch(&self.poller, id, EventFlags::IN));
-        let Err(error) = outcome else {
-            self.workers.insert(id, worker);
-            return;
+        let outcome = action(self, &mut worker).map_err(SendError::from);
+        let askers = match outcome.and_then(|()| self.flush_worker(id, &mut worker)) {
+            Ok(()) => return drop(self.workers.insert(id, worker)),
+            // The worker has part of the request, so it has to connect anew.
+            Err(SendError::Disk(error)) => {
+                self.warn(
+                    Topic::Spool,
+                    format!("cannot read a request back from disk: {error}"),
+                );
+                self.scheduler.remove_worker(id, true)
+            }
+            Err(SendError::Socket(error)) => {
+                // The kernel resets a connection whose owner dies with bytes unread.
+                let is_unread = worker.connection.outbox_len() > 0
+                    || error.kind() == io::ErrorKind::ConnectionReset;
+                let askers = self.scheduler.remove_worker(id, !is_unread);
+                if !askers.is_empty() {
+                    self.warn(
+                        Topic::Worker,
+                        "lost a worker, and the request that it was running",
+                    );
+                }
+                askers
+            }
         };
-        // The kernel resets a connection whose owner dies with bytes unread.
-        let is_unread =
-            worker.connection.outbox_size() > 0 || error.kind() == io::ErrorKind::ConnectionReset;
-        let askers = self.scheduler.remove_worker(id, !is_unread);
-        if !askers.is_empty() {
-            self.warn(
-                Topic::Worker,
-                "lost a worker, and the request that it was running",
-            );
-            self.deliver(askers, &Arc::new(WORKER_FAILED.to_vec()));
+        self.deliver(askers, self.store.new_reply(WORKER_FAILED), None);
+    }
+
+    fn flush_worker(&mut self, id: PeerId, worker: &mut Worker) -> Result<(), SendError> {
+        let connection = &mut worker.connection;
+        if connection.flush()? > 0 && connection.outbox_len() == 0 {
+            self.scheduler.note_sent(id);
         }
+        let is_long = (connection.incoming.as_ref()).is_some_and(|it| it.received > NEVER_PAUSED);
+        let mut interest = EventFlags::IN;
+        if is_long && self.must_wait_for_disk() {
+            self.paused_workers.insert(id);
+            interest = EventFlags::empty();
+        }
+        Ok(connection.watch(&self.poller, interest)?)
+    }
+
+    /// Whether long replies come faster than the disk takes them. With no disk, they must be read.
+    pub(super) fn must_wait_for_disk(&self) -> bool {
+        self.usage().total() > self.limit.sixteenths(10) && self.store.is_writing()
     }
 
     pub(super) fn read_worker(&mut self, id: PeerId, worker: &mut Worker) -> io::Result<()> {
         let connection = &mut worker.connection;
-        let mut input = connection.read(&mut self.buffer)?;
-        let mut reply = None;
-        while let Some(event) = connection
-            .decoder
-            .feed(&mut input)
-            .map_err(io::Error::other)?
-        {
-            match event {
-                Event::Ready { .. } => self.scheduler.add_worker(id, worker.pool),
-                Event::Ping { context, .. } => connection.push_heartbeat(zmtp::pong(&context)),
-                Event::Message { envelope, body } => reply = Some((envelope, Arc::new(body))),
-                Event::Oversized { .. } => unreachable!("a reply has no limit"),
+        for _ in 0..READS_PER_TURN {
+            let mut input = connection.read(&mut self.buffer)?;
+            if input.is_empty() {
+                break;
             }
-        }
-        if let Some((envelope, reply)) = reply {
-            self.finish(id, &reply, envelope == RENDERED);
+            let is_body = connection.incoming.is_some();
+            if let Some(reply) = &mut connection.incoming {
+                reply.received += input.len();
+                (reply.body.get_or_insert_with(|| self.store.new_reply(&[]))).append(input);
+            } else {
+                match connection
+                    .decoder
+                    .feed(&mut input)
+                    .map_err(io::Error::other)?
+                {
+                    Some(Event::Ready { .. }) => self.scheduler.add_worker(id, worker.pool),
+                    Some(Event::Ping { context, .. }) => {
+                        connection.push_command(zmtp::pong(&context));
+                    }
+                    Some(Event::Message { envelope, size }) => {
+                        connection.incoming = Some(Incoming::new(self.now, envelope, size));
+                    }
+                    None => {}
+                }
+            }
+            if let Some(reply) = connection.incoming.take_if(|reply| reply.missing() == 0) {
+                let body = reply.body.unwrap_or_else(|| self.store.new_reply(&[]));
+                self.finish(id, body, reply.envelope == RENDERED);
+            }
+            if is_body {
+                break;
+            }
         }
         Ok(())
     }
 
-    fn finish(&mut self, worker: PeerId, reply: &Bytes, is_rendered_pillar: bool) {
-        let rendered = is_rendered_pillar.then(|| Arc::clone(reply));
+    fn finish(&mut self, worker: PeerId, reply: Body, is_rendered_pillar: bool) {
+        let rendered = is_rendered_pillar.then(|| reply.clone());
         if let Some(job) = self.scheduler.finish(self.now, worker, rendered) {
-            if label::is_refusal(reply) {
+            if label::is_refusal(&reply) {
                 self.note_refusal(&job);
             }
-            self.deliver(job.askers, reply);
+            let downloader = (job.label.kind == Kind::Download).then_some(&job.label.sender);
+            self.deliver(job.askers, reply, downloader);
         }
+    }
+
+    /// Reports a request that a worker refused, unless its sender will learn of that.
+    fn note_refusal(&mut self, job: &Finished) {
+        const CAUSES: &str = "A key may have rotated or been deleted, or request_server_ttl passed";
+        let (sender, seconds) = (&job.label.sender, job.waited.as_secs());
+        match job.label.kind {
+            Kind::Write(_) if !job.is_awaited || job.waited >= SHORTEST_TIMEOUT => {
+                self.scheduler.totals.records_refused += 1;
+                let message = format!(
+                    "may have lost a record of {sender}: a worker refused it after {seconds} \
+                     seconds in the queue, and its sender may not be there to send it again. \
+                     {CAUSES}"
+                );
+                self.warn(Topic::Refused, message);
+            }
+            Kind::Unreadable if !job.is_awaited => {
+                let message = format!(
+                    "could not read a request that a worker then refused, and its sender has \
+                     left. If that was a return or an event, it is lost. {CAUSES}"
+                );
+                self.warn(Topic::Unreadable, message);
+            }
+            _ => {}
+        }
+    }
+
+    fn room_for_replies(&self) -> Room {
+        let running = self.scheduler.running_downloads(self.now);
+        self.admission.room_for_replies(self.usage(), running)
     }
 
     pub(super) fn dispatch(&mut self) {
-        while self.has_room_for_replies()
-            && let Some(start) = self.scheduler.dispatch(self.now)
-        {
-            match self.fetch(start.worker, start.body) {
-                Ok(request) => self.with_worker(start.worker, |_, worker| {
-                    (worker.connection).push_message(&start.briefing.to_envelope(), request);
-                    Ok(())
-                }),
-                Err(error) => {
-                    let message = format!("lost a record that it had moved to cachedir: {error}");
-                    self.warn(Topic::Spool, message);
-                    self.finish(start.worker, &Arc::new(WORKER_FAILED.to_vec()), false);
-                }
-            }
-        }
-    }
-
-    fn fetch(&mut self, worker: PeerId, body: Body) -> io::Result<Bytes> {
-        match body {
-            Body::InMemory(request) => Ok(request),
-            Body::Spooled(extent) => {
-                let record = Arc::new(self.spool.take(extent)?);
-                self.scheduler.restore(worker, Arc::clone(&record));
-                Ok(record)
-            }
+        while let Some(start) = self.scheduler.dispatch(self.now, self.room_for_replies()) {
+            self.with_worker(start.worker, |broker, worker| {
+                let envelope = start.briefing.to_envelope();
+                (worker.connection).push_message(&broker.store, &envelope, start.body);
+                Ok(())
+            });
         }
     }
 }

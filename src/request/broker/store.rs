@@ -1,0 +1,274 @@
+//! Keeps bodies in memory while there is room, and on disk otherwise.
+//!
+//! Other threads do all the disk I/O, so that a slow disk delays only the bodies that are on it. The
+//! writer takes the oldest body first. That is most likely a slow peer's, or one in a long queue.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::PeerId;
+use super::body::{Body, Chunk, SpoolQueue};
+use super::memory::Meter;
+use super::spool::Spool;
+use crate::background;
+use crate::fork::lock;
+
+/// How many finished reads can wait for the event loop. This bounds their memory.
+const MAX_LOADED: usize = 8;
+const RELEASE_INTERVAL: Duration = Duration::from_secs(1);
+/// How soon the writer tries again after a failure.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+type Loaded = Mutex<Option<io::Result<Arc<Chunk>>>>;
+
+#[derive(Debug)]
+struct Load {
+    peer: PeerId,
+    body: Body,
+    offset: usize,
+    size: usize,
+    result: Weak<Loaded>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    requests: Meter,
+    replies: Meter,
+    queue: Arc<SpoolQueue>,
+    /// Bodies go to disk while more memory than this is in use.
+    threshold: usize,
+    is_writing: AtomicBool,
+    error: Mutex<Option<io::Error>>,
+    /// An eventfd that wakes the event loop.
+    waker: OwnedFd,
+}
+
+impl Shared {
+    fn is_over_threshold(&self) -> bool {
+        self.requests.get() + self.replies.get() > self.threshold
+    }
+
+    fn wake(&self) {
+        // It fails only if the counter is full, and then the loop wakes anyway.
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
+    }
+}
+
+/// Its threads end after it has been dropped. Nothing waits for that, since a disk can hang.
+#[derive(Debug)]
+pub struct Store {
+    shared: Arc<Shared>,
+    disk: Meter,
+    writer: SyncSender<()>,
+    /// Each has its own thread, so that no request waits behind thousands of slow downloads.
+    request_reader: Sender<Load>,
+    reply_reader: Sender<Load>,
+    loaded: Receiver<PeerId>,
+}
+
+impl AsFd for Store {
+    /// Readable once a thread has freed memory or finished a read.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.waker.as_fd()
+    }
+}
+
+impl Store {
+    pub fn start(threshold: usize, folders: Vec<PathBuf>, disk_limit: usize) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            requests: Meter::default(),
+            replies: Meter::default(),
+            queue: Arc::default(),
+            threshold,
+            is_writing: AtomicBool::new(false),
+            error: Mutex::default(),
+            waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        });
+        let disk = Meter::default();
+        let spool = Spool::new(folders, disk_limit, disk.clone());
+        let (writer, nudges) = mpsc::sync_channel(1);
+        let (done, loaded) = mpsc::sync_channel(MAX_LOADED);
+        let for_writer = Arc::clone(&shared);
+        background::spawn("spool-writer", move || write(&for_writer, spool, &nudges))?;
+        let start_reader = || {
+            let (shared, done, (reader, loads)) =
+                (Arc::clone(&shared), done.clone(), mpsc::channel());
+            background::spawn("spool-reader", move || read(&shared, loads, &done)).map(|_| reader)
+        };
+        Ok(Self {
+            request_reader: start_reader()?,
+            reply_reader: start_reader()?,
+            shared,
+            disk,
+            writer,
+            loaded,
+        })
+    }
+
+    pub fn requests(&self) -> &Meter {
+        &self.shared.requests
+    }
+
+    pub fn replies(&self) -> &Meter {
+        &self.shared.replies
+    }
+
+    pub fn disk_used(&self) -> usize {
+        self.disk.get()
+    }
+
+    pub fn new_request(&self) -> Body {
+        Body::new(&self.shared.requests, &self.shared.queue)
+    }
+
+    pub fn new_reply(&self, bytes: &[u8]) -> Body {
+        let body = Body::new(&self.shared.replies, &self.shared.queue);
+        body.append(bytes);
+        body
+    }
+
+    pub fn request_cursor(&self, body: Body, peer: PeerId) -> Cursor {
+        Cursor::new(body, peer, self.request_reader.clone())
+    }
+
+    pub fn reply_cursor(&self, body: Body, peer: PeerId) -> Cursor {
+        Cursor::new(body, peer, self.reply_reader.clone())
+    }
+
+    /// Sets the writer to work if that is needed. Call it after bodies have grown.
+    pub fn spool_excess(&self) {
+        if self.shared.is_over_threshold() {
+            // A full channel has a nudge in it already.
+            let _ = self.writer.try_send(());
+        }
+    }
+
+    /// Whether waiting would free memory.
+    pub fn is_writing(&self) -> bool {
+        self.shared.is_writing.load(Ordering::Relaxed)
+    }
+
+    pub fn take_error(&self) -> Option<io::Error> {
+        lock(&self.shared.error).take()
+    }
+
+    /// The peers whose cursors can go on. Call it when the descriptor is readable.
+    pub fn take_loaded(&self) -> Vec<PeerId> {
+        // It fails only if the counter is zero already.
+        let _ = rustix::io::read(&self.shared.waker, &mut [0; 8]);
+        // A read that ends meanwhile sets the counter again.
+        self.loaded.try_iter().take(MAX_LOADED).collect()
+    }
+}
+
+fn write(shared: &Shared, mut spool: Spool, nudges: &Receiver<()>) {
+    let mut released_at = Instant::now();
+    while nudges.recv_timeout(RELEASE_INTERVAL) != Err(RecvTimeoutError::Disconnected) {
+        let mut has_failed = false;
+        while !has_failed
+            && shared.is_over_threshold()
+            && let Some(body) = shared.queue.oldest()
+        {
+            shared.is_writing.store(true, Ordering::Relaxed);
+            has_failed = !body.spool(&mut spool, |error| *lock(&shared.error) = Some(error));
+            if !has_failed {
+                shared.wake();
+            }
+        }
+        shared.is_writing.store(false, Ordering::Relaxed);
+        if released_at.elapsed() >= RELEASE_INTERVAL {
+            spool.release_space();
+            released_at = Instant::now();
+        }
+        if has_failed {
+            std::thread::sleep(RETRY_INTERVAL);
+        }
+    }
+}
+
+fn read(shared: &Shared, loads: Receiver<Load>, done: &SyncSender<PeerId>) {
+    for load in loads {
+        let Some(result) = load.result.upgrade() else {
+            continue;
+        };
+        *lock(&result) = Some(load.body.load(load.offset, load.size));
+        // A body cannot drop what has been sent while this clone exists.
+        drop(load.body);
+        if done.send(load.peer).is_err() {
+            return;
+        }
+        shared.wake();
+    }
+}
+
+/// Reads one body without blocking.
+#[derive(Debug)]
+pub struct Cursor {
+    body: Body,
+    peer: PeerId,
+    reader: Sender<Load>,
+    chunk: Option<Arc<Chunk>>,
+    loading: Option<Arc<Loaded>>,
+}
+
+impl Cursor {
+    fn new(body: Body, peer: PeerId, reader: Sender<Load>) -> Self {
+        Self {
+            body,
+            peer,
+            reader,
+            chunk: None,
+            loading: None,
+        }
+    }
+
+    pub fn body(&self) -> &Body {
+        &self.body
+    }
+
+    /// Some bytes from `offset` on, which must be within the body.
+    ///
+    /// If they are on disk, up to `load_size` of them are read, and this is pending until
+    /// [`Store::take_loaded`] names the peer.
+    pub fn poll_at(&mut self, offset: usize, load_size: usize) -> Poll<io::Result<&[u8]>> {
+        if let Some(loading) = &self.loading {
+            let Some(loaded) = lock(loading).take() else {
+                return Poll::Pending;
+            };
+            self.loading = None;
+            self.chunk = Some(loaded?);
+        }
+        let held = (self.chunk.take()).filter(|chunk| chunk.range().contains(&offset));
+        if let Some(chunk) = held.or_else(|| self.body.chunk_at(offset)) {
+            return Poll::Ready(Ok(self.chunk.insert(chunk).from(offset)));
+        }
+        let load = Load {
+            peer: self.peer,
+            body: self.body.clone(),
+            offset,
+            size: load_size,
+            result: Arc::downgrade(self.loading.insert(Arc::default())),
+        };
+        match self.reader.send(load) {
+            Ok(()) => Poll::Pending,
+            Err(_) => Poll::Ready(Err(io::Error::other("the spool's reader has ended"))),
+        }
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.loading.is_some()
+    }
+
+    /// Lets go of the bytes that were last read, so that a long wait takes no memory.
+    pub fn release(&mut self) {
+        self.chunk = None;
+    }
+}

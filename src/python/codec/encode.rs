@@ -22,11 +22,10 @@ pub fn encode<'py>(
     use_bin_type: bool,
 ) -> Result<Bound<'py, PyAny>, Declined> {
     let mut encoder = Encoder {
-        out: ByteBuf::new(),
+        out: ByteBuf::with_capacity(1024),
         use_bin_type,
         lender: Lender::get(value.py()),
     };
-    encoder.reserve(1024)?;
     encoder.value(value, 0)?;
     Ok(objects::bytes(value.py(), encoder.out.as_slice())?)
 }
@@ -40,12 +39,30 @@ struct Encoder {
 }
 
 impl Encoder {
-    /// Makes room for a header and `length` more bytes.
     #[inline]
-    fn reserve(&mut self, length: usize) -> Outcome {
-        let (out, needed) = (self.out.as_mut_vec(), length.saturating_add(MAX_HEADER));
-        if out.spare_capacity_mut().len() < needed {
+    fn reserve(&mut self, needed: usize) -> Outcome {
+        if self.out.as_mut_vec().spare_capacity_mut().len() < needed {
             self.grow(needed)?;
+        }
+        Ok(())
+    }
+
+    /// Checks for room once. With `Vec`'s own two checks as well, `dumps` is 5% slower.
+    #[expect(clippy::inline_always, reason = "most values are strings")]
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn append<const N: usize>(&mut self, header: [u8; N], body: &[u8]) -> Outcome {
+        let needed = N + body.len();
+        self.reserve(needed)?;
+        let out = self.out.as_mut_vec();
+        // SAFETY: `needed` bytes are spare, and all are written before they count. `body` is
+        // borrowed, so it is not part of `out`.
+        unsafe {
+            let end = out.as_mut_ptr().add(out.len());
+            end.cast::<[u8; N]>().write(header);
+            end.add(N)
+                .copy_from_nonoverlapping(body.as_ptr(), body.len());
+            out.set_len(out.len() + needed);
         }
         Ok(())
     }
@@ -64,7 +81,8 @@ impl Encoder {
     }
 
     fn other_value(&mut self, value: &Bound<'_, PyAny>, depth: usize) -> Outcome {
-        self.reserve(0)?;
+        // For the one header or number that each of the branches below writes first.
+        self.reserve(MAX_HEADER)?;
         if depth > MAX_DEPTH {
             Err(Declined::Unusual)
         } else if let Some(dict) = exactly::<PyDict>(value) {
@@ -100,14 +118,12 @@ impl Encoder {
             self.array(items.into_iter(), depth)
         } else if value.get_type().is(datetime_type(value.py())?) {
             let text: String = value.call_method1("strftime", (DATE_FORMAT,))?.extract()?;
-            self.reserve(text.len())?;
             written(write::write_ext_meta(
                 &mut self.out,
                 length(text.len())?,
                 DATE,
             ))?;
-            self.out.as_mut_vec().extend(text.as_bytes());
-            Ok(())
+            self.append([], text.as_bytes())
         } else {
             Err(Declined::Unusual)
         }
@@ -140,28 +156,25 @@ impl Encoder {
     #[expect(clippy::inline_always, reason = "most values are strings")]
     #[inline(always)]
     fn string(&mut self, bytes: &[u8]) -> Outcome {
-        self.reserve(bytes.len())?;
         match u8::try_from(bytes.len()) {
-            Ok(length @ ..32) => self.out.as_mut_vec().push(Marker::FixStr(length).to_u8()),
+            Ok(length @ ..32) => self.append([Marker::FixStr(length).to_u8()], bytes),
             Ok(length) if !self.use_bin_type => {
-                self.out
-                    .as_mut_vec()
-                    .extend([Marker::Str16.to_u8(), 0, length]);
+                self.append([Marker::Str16.to_u8(), 0, length], bytes)
             }
-            _ => written(write::write_str_len(&mut self.out, length(bytes.len())?))?,
+            _ => {
+                self.reserve(MAX_HEADER)?;
+                written(write::write_str_len(&mut self.out, length(bytes.len())?))?;
+                self.append([], bytes)
+            }
         }
-        self.out.as_mut_vec().extend_from_slice(bytes);
-        Ok(())
     }
 
     fn bytes(&mut self, bytes: &[u8]) -> Outcome {
         if !self.use_bin_type {
             return self.string(bytes);
         }
-        self.reserve(bytes.len())?;
         written(write::write_bin_len(&mut self.out, length(bytes.len())?))?;
-        self.out.as_mut_vec().extend_from_slice(bytes);
-        Ok(())
+        self.append([], bytes)
     }
 
     fn array<'py>(

@@ -111,11 +111,13 @@ def test_no_secret_is_shown_or_stored(scratch, repo, certificate, caplog):
             # This password reads as a port and a path.
             f"https://127.1:{port}/s3cret@{HOST}/repo",
             remote(f"{server.url}/repo", proxy=f"http://me:s3cret@{HOST}:{port}", **LOGIN),
+            f"{server.url}/repo?private_token=s3cret",
+            f"{server.url}/repo#s3cret",
         ]
         errors = Pillars(scratch, remotes).compile()["_errors"]
         files = Files(scratch, remotes)
         shown = [errors, files.server.update_intervals(), files.server.lock(), caplog.text]
-    assert len(errors) == 4
+    assert len(errors) == 6
     assert "%2F" in errors[2]
     assert "authentication failed" in errors[0]
     stored = [path.read_bytes() for path in files.cache.rglob("*") if path.is_file()]

@@ -33,10 +33,10 @@ pub struct Checkout {
 
 impl Checkout {
     /// Returns `None` if `root` is no folder in the commit.
-    pub fn plan(trees: &Trees, commit: Oid, root: &str) -> Result<Option<Self>> {
+    pub fn plan(trees: &Trees, commit: Oid, root: &str, rules: Rules) -> Result<Option<Self>> {
         let mut checkout = Self {
             entries: BTreeMap::new(),
-            rules: Rules::of_host(),
+            rules,
             warnings: Vec::new(),
         };
         if !trees.resolve(commit, root.as_bytes())?.is_folder() {

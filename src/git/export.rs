@@ -19,7 +19,8 @@ const MARK_FILE: &str = ".git/hotpath-checkout";
 ///
 /// It has a `.git` with an index and no commits, so that stock Salt can carry on from it.
 pub fn export(edition: &mut Edition, commit: Oid, target: &Path) -> Result<()> {
-    let mut checkout = Checkout::plan(&edition.trees, commit, "")?.expect("the top is a folder");
+    let checkout = Checkout::plan(&edition.trees, commit, "", Rules::of_host())?;
+    let mut checkout = checkout.expect("the top is a folder");
     let mark = format!("hotpath-git-checkout 2\n{}\n", checkout.key());
     if fs::read_to_string(target.join(MARK_FILE)).is_ok_and(|found| found == mark)
         && is_unchanged(target, &checkout.rules) == Ok(true)

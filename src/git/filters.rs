@@ -50,7 +50,7 @@ pub struct Rules {
     /// The `.gitattributes` of each folder that has one.
     pub attributes: BTreeMap<PathBuf, Oid>,
     /// A hash of the host's settings, unless it has none.
-    host: Option<String>,
+    pub host: Option<String>,
     /// The user's own attributes file.
     user_file: PathBuf,
 }

@@ -1,15 +1,15 @@
 //! The list of all that a snapshot holds, by which damage shows without reading a file.
 
 use std::ffi::OsStr;
-use std::fs::Metadata;
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use fs_err as fs;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
-use super::{digest, store};
+use super::{digest, error, store};
 
 pub const FILE: &str = "inventory";
 const MARK: &[u8] = b"hotpath-git-inventory 1\0";
@@ -40,10 +40,23 @@ impl Inventory {
 
     /// Records what is at `path` in `folder` now.
     pub fn add(&mut self, folder: &Path, path: &Path, source: &str) -> io::Result<()> {
-        let stamp = stamp(&fs::symlink_metadata(folder.join(path))?);
-        write!(self.0, "{source} {stamp} ")?;
-        self.0.extend(path.as_os_str().as_bytes());
-        self.0.write_all(b"\0")
+        let full_path = folder.join(path);
+        let found =
+            rustix::fs::lstat(&full_path).map_err(|it| error::at(&full_path, &it.into()))?;
+        let (source, stamp) = (source.as_bytes(), stamp(&found));
+        self.push(Record {
+            source,
+            stamp: stamp.as_bytes(),
+            path,
+        });
+        Ok(())
+    }
+
+    pub fn push(&mut self, record: Record) {
+        let path = record.path.as_os_str().as_bytes();
+        for part in [record.source, b" ", record.stamp, b" ", path, b"\0"] {
+            self.0.extend(part);
+        }
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
@@ -69,22 +82,32 @@ impl Inventory {
     }
 }
 
-impl Record<'_> {
-    pub fn is_intact(&self, folder: &Path) -> bool {
-        let found = std::fs::symlink_metadata(folder.join(self.path));
-        found.is_ok_and(|it| stamp(&it).as_bytes() == self.stamp)
+/// A snapshot's folder, held open. Each compile looks at every file in it twice, and a short path
+/// from here costs the kernel much less than the full one.
+pub struct Checker(Option<OwnedFd>);
+
+impl Checker {
+    pub fn new(folder: &Path) -> Self {
+        Self(rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok())
+    }
+
+    pub fn is_intact(&self, record: &Record) -> bool {
+        self.0.as_ref().is_some_and(|folder| {
+            let found = rustix::fs::statat(folder, record.path, AtFlags::SYMLINK_NOFOLLOW);
+            found.is_ok_and(|it| stamp(&it).as_bytes() == record.stamp)
+        })
     }
 }
 
 /// The type, the owner's rights to read and run, and for all but folders the size and the time.
 ///
 /// The time is in whole seconds, which every filesystem and backup keeps.
-fn stamp(metadata: &Metadata) -> String {
-    let mode = metadata.mode() & 0o170_500;
-    if metadata.is_dir() {
+fn stamp(found: &Stat) -> String {
+    let mode = found.st_mode & 0o170_500;
+    if FileType::from_raw_mode(mode) == FileType::Directory {
         format!("{mode:o}")
     } else {
-        format!("{mode:o},{},{}", metadata.len(), metadata.mtime())
+        format!("{mode:o},{},{}", found.st_size, found.st_mtime)
     }
 }
 
@@ -110,7 +133,8 @@ mod tests {
             let mut bytes = inventory.encode();
             let decoded = Inventory::decode(&bytes).unwrap();
             prop_assert!(decoded.records().map(|it| it.path).eq(names.iter().map(Path::new)));
-            prop_assert!(decoded.records().all(|it| it.is_intact(folder.path())));
+            let checker = Checker::new(folder.path());
+            prop_assert!(decoded.records().all(|it| checker.is_intact(&it)));
 
             let place = place.index(bytes.len());
             prop_assert_eq!(Inventory::decode(&bytes[..place]), None);

@@ -22,7 +22,8 @@ use fs_err as fs;
 use git2::Oid;
 
 use super::checkout::{self, Checkout};
-use super::inventory::{self, Inventory};
+use super::filters::Rules;
+use super::inventory::{self, Checker, Inventory};
 use super::manifest::{Manifest, RefKind};
 use super::pins::{Pin, Pins};
 use super::tree::{self, Node};
@@ -91,7 +92,8 @@ impl Snapshot {
         let Some(inventory) = Inventory::read(&self.folder) else {
             return Some(self.folder.join(inventory::FILE));
         };
-        let damaged = inventory.records().find(|it| !it.is_intact(&self.folder))?;
+        let checker = Checker::new(&self.folder);
+        let damaged = inventory.records().find(|it| !checker.is_intact(it))?;
         Some(self.folder.join(damaged.path))
     }
 }
@@ -105,6 +107,9 @@ pub struct Snapshots {
 /// The content of a `served-` file. Its time says when it was last used.
 struct Served {
     snapshot: String,
+    /// A hash of the commit and of all else that it was checked out with. While that is the same,
+    /// a reader need not walk the tree to learn which snapshot it needs.
+    inputs: String,
     reference: String,
 }
 
@@ -112,11 +117,20 @@ impl Served {
     fn read(path: &Path) -> io::Result<Option<Self>> {
         let bytes = fs::read(path)?;
         let text = String::from_utf8_lossy(&bytes);
-        let fields = (text.strip_prefix(SERVED_MARK)).and_then(|it| it.split_once('\n'));
-        Ok(fields.map(|(snapshot, reference)| Self {
-            snapshot: snapshot.into(),
-            reference: reference.into(),
-        }))
+        let lines = text.strip_prefix(SERVED_MARK).unwrap_or_default();
+        Ok(match lines.splitn(3, '\n').collect::<Vec<_>>()[..] {
+            [snapshot, inputs, reference] => Some(Self {
+                snapshot: snapshot.into(),
+                inputs: inputs.into(),
+                reference: reference.into(),
+            }),
+            _ => None,
+        })
+    }
+
+    fn write(&self, path: &Path) -> io::Result<()> {
+        let lines = [&*self.snapshot, &self.inputs, &self.reference].join("\n");
+        store::replace(path, [SERVED_MARK, &lines].concat().as_bytes())
     }
 }
 
@@ -135,12 +149,26 @@ impl Snapshots {
         layout: &Layout,
     ) -> Result<Option<Snapshot>> {
         let served = self.served_path(reference, layout);
+        let last = Served::read(&served).ok().flatten();
+        // A submodule that arrives late changes the edition, but not the commit.
+        let (rules, version) = (Rules::of_host(), &edition.manifest.edition);
+        let submodules = edition.trees.has_submodules();
+        let inputs = digest::key(format!("{commit} {version} {submodules} {:?}", rules.host));
+        if last.as_ref().is_some_and(|it| it.inputs == inputs)
+            && let Some(snapshot) = last
+                .as_ref()
+                .and_then(|it| self.reopen(it, &served, layout))
+        {
+            return Ok(Some(snapshot));
+        }
+
         // A compile that began before a push must not take the record back to its older commit.
         let is_latest = {
             let mut commits = commits_named(&edition.manifest, reference).peekable();
             commits.peek().is_none() || commits.any(|it| it == commit)
         };
-        let Some(mut checkout) = Checkout::plan(&edition.trees, commit, &layout.root)? else {
+        let Some(mut checkout) = Checkout::plan(&edition.trees, commit, &layout.root, rules)?
+        else {
             if is_latest {
                 let _ = fs::remove_file(served);
             }
@@ -148,7 +176,7 @@ impl Snapshots {
         };
         edition.warnings.append(&mut checkout.warnings);
         let key = layout.key(&checkout.key());
-        let last = Served::read(&served).ok().flatten().map(|it| it.snapshot);
+        let base = last.as_ref().map(|it| it.snapshot.as_str());
 
         let mut write = || {
             match fs::create_dir(&self.folder) {
@@ -158,18 +186,18 @@ impl Snapshots {
             let _writing = self.wait_for_writer(&key);
             match self.find(&key, layout) {
                 Some(found) => Ok(found),
-                None => self.write(edition, &checkout, &key, layout, last.as_deref()),
+                None => self.write(edition, &checkout, &key, layout, base),
             }
         };
         let snapshot = self.find(&key, layout).map_or_else(&mut write, Ok)?;
-        if last.as_ref() == Some(&snapshot.name) {
-            mark_used(&served);
-        } else if is_latest {
-            let record = format!("{SERVED_MARK}{}\n{reference}", snapshot.name);
-            // If this fails, the last snapshot stays, and the next reader tries again.
-            if store::replace(&served, record.as_bytes()).is_ok() {
-                self.remove_unused();
-            }
+        let record = Served {
+            snapshot: snapshot.name.clone(),
+            inputs,
+            reference: reference.to_owned(),
+        };
+        // If the record cannot be written, the last snapshot stays, and the next reader tries again.
+        if is_latest && record.write(&served).is_ok() {
+            self.remove_unused();
         }
         Ok(Some(snapshot))
     }
@@ -177,8 +205,12 @@ impl Snapshots {
     /// The snapshot that was last served for `reference`, if it is intact. This needs no free space.
     pub fn last_served(&self, reference: &str, layout: &Layout) -> Option<Snapshot> {
         let served = self.served_path(reference, layout);
-        let snapshot = self.open(&Served::read(&served).ok()??.snapshot, layout)?;
-        mark_used(&served);
+        self.reopen(&Served::read(&served).ok()??, &served, layout)
+    }
+
+    fn reopen(&self, record: &Served, record_path: &Path, layout: &Layout) -> Option<Snapshot> {
+        let snapshot = self.open(&record.snapshot, layout)?;
+        mark_used(record_path);
         snapshot.damage().is_none().then_some(snapshot)
     }
 
@@ -329,12 +361,13 @@ fn write_files(
 ) -> Result<Inventory> {
     let old = base.and_then(Inventory::read).unwrap_or_default();
     let old: HashMap<_, _> = old.records().map(|it| (it.path, it)).collect();
+    let base = base.map(|it| (it, Checker::new(it)));
     let share = |path: &Path, source: &str| {
-        base.zip(old.get(path)).is_some_and(|(base, record)| {
-            record.source == source.as_bytes()
-                && record.is_intact(base)
-                && fs::hard_link(base.join(path), folder.join(path)).is_ok()
-        })
+        let ((base, checker), &record) = base.as_ref().zip(old.get(path))?;
+        let is_shared = record.source == source.as_bytes()
+            && checker.is_intact(&record)
+            && fs::hard_link(base.join(path), folder.join(path)).is_ok();
+        is_shared.then_some(record)
     };
 
     let (mut inventory, top) = (Inventory::default(), folder.join(FILES));
@@ -343,10 +376,14 @@ fn write_files(
     let mut writer = checkout.writer(&edition.trees)?;
     for (path, node) in checkout.entries() {
         let (inner, source) = (Path::new(FILES).join(path), checkout.source(path, node));
-        if !(matches!(node, Node::File { .. }) && share(&inner, &source)) {
+        if let Node::File { .. } = node
+            && let Some(record) = share(&inner, &source)
+        {
+            inventory.push(record);
+        } else {
             writer.write(&top, path, node)?;
+            inventory.add(folder, &inner, &source)?;
         }
-        inventory.add(folder, &inner, &source)?;
     }
     edition.warnings.append(&mut writer.warnings);
     Ok(inventory)

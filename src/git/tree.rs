@@ -82,6 +82,10 @@ impl Trees {
         })
     }
 
+    pub fn has_submodules(&self) -> bool {
+        self.submodules
+    }
+
     /// The same objects, for a user that changes the repository's settings.
     pub fn reopen(&self) -> Result<Repository> {
         objects::open(&self.folder)

@@ -175,6 +175,8 @@ def test_other_threads_run_while_a_snapshot_is_awaited(scratch, repo):
 def test_the_last_snapshot_is_served_if_the_repository_is_lost_too(scratch, repo, caplog):
     pillars = Pillars(scratch, [repo.url])
     assert pillars.compile() == {"n": 1}
+    repo.commit(pillar_files(n=2))
+    pillars.update()
     shutil.rmtree(repo.path)
     shutil.rmtree(*pillars.cache.rglob("repo-*"))
     assert pillars.compile() == {"n": 1}

@@ -20,6 +20,7 @@ import salt.fileserver
 from tests.bench.git_common import (
     PROVIDERS,
     Sample,
+    add_commit,
     compare_sides,
     compare_sizes,
     filled,
@@ -38,6 +39,7 @@ FAR_COLD, FAR_WARM = "The same from the 50th remote, cold", "The same from the 5
 UPDATE = "Update 50 unchanged remotes, 50 ms away (wall)"
 IDLE = "An idle update, for each of 500 files served before"
 PILLAR = "Pillar from 5 git remotes"
+BIG_PILLAR, PUSHED = "Pillar from 10,000 files", "The same just after a push"
 TARGETS = {
     LIST: 20,
     LIST_AGAIN: None,
@@ -48,6 +50,8 @@ TARGETS = {
     UPDATE: 6,
     IDLE: 20,
     PILLAR: 1,
+    BIG_PILLAR: None,
+    PUSHED: None,
 }
 SERVED = 500
 ROUNDS = 5
@@ -130,6 +134,18 @@ class Scene:
         # With includes, Salt lists every remote's files for each remote: that work is square.
         return [self._compile(Pillars(folder, remotes, git_pillar_includes=False, **opts))]
 
+    def big_pillar(self, folder, opts):
+        files = {**states(10_000 * self.scale), **pillar_files(pushes=0)}
+        repo, samples = filled(folder / "repo", files), []
+        pillars = Pillars(folder, [f"master {repo.url}"], **opts)
+        assert pillars.compile() == {"pushes": 0}
+        add_commit(repo, pillar_files(pushes=1))
+        pillars.update()
+        for work in (PUSHED, BIG_PILLAR):
+            with timing(samples, work):
+                assert pillars.compile() == {"pushes": 1}
+        return samples
+
     def _compile(self, pillars, times=5):
         samples, expected = [], {f"k{it}": it for it in range(len(self.pillars))}
         for _ in range(1 + times):
@@ -199,6 +215,7 @@ def measure(scene, side):
         scene.last_remote,
         scene.updating,
         scene.pillar,
+        scene.big_pillar,
     ):
         yield from in_a_new_process(group, side)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import hashlib
 import logging
 import os
@@ -147,13 +148,21 @@ def kernel_locks(file):
     return found
 
 
-def test_a_pin_is_a_lock_that_network_filesystems_share(scratch, repo):
+def test_a_pin_is_a_lock_that_nfs_shares_and_ends_with_its_compile(scratch, repo):
     pillars = Pillars(scratch, [repo.url])
     reader = pillars.open()
     reader.checkout()
     (pins,) = pillars.cache.rglob("pins")
     assert pins.is_file()
     assert kernel_locks(pins) == [("OFDLCK", "READ", os.O_RDWR)]
+
+    del reader
+    gc.disable()
+    try:
+        assert pillars.compile() == {"n": 1}
+        assert kernel_locks(pins) == []
+    finally:
+        gc.enable()
 
 
 def test_other_threads_run_while_a_snapshot_is_awaited(scratch, repo):

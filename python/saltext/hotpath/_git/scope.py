@@ -36,9 +36,11 @@ class Compile:
         #: Each snapshot that the compile has been given, and the id of its remote.
         self.snapshots: list[tuple[str, GitSnapshot]] = []
 
-    def check_snapshots(self) -> None:
-        """Salt takes a missing top file for an empty pillar, so damage must be looked for."""
-        for remote, snapshot in self.snapshots:
+    def release_snapshots(self) -> None:
+        """Report any that is damaged, since Salt takes a missing top file for an empty pillar."""
+        # Salt's loaders keep this object alive until a garbage collection.
+        snapshots, self.snapshots = self.snapshots, []
+        for remote, snapshot in snapshots:
             if path := snapshot.damage():
                 self.fail(
                     f"git_pillar remote '{remote}' may be incomplete: "

@@ -22,7 +22,7 @@ def wrap(module: ModuleType) -> None:
         compile_ = scope.Compile()
         with scope.setting(scope.pillar_compile, compile_):
             result = stock(self, *args, **kwargs)
-        compile_.check_snapshots()
+        compile_.release_snapshots()
         if compile_.errors:
             _, errors = result
             errors.extend(compile_.errors)

@@ -1,6 +1,7 @@
 //! Several updates at once, each in a thread, under a stall limit.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -11,6 +12,7 @@ use super::link::{Ending, Link};
 use super::pace::Pace;
 use super::update::{self, Outcome, Report};
 use super::{Error, Occasion, Remote};
+use crate::owner::Owner;
 use crate::{background, fork};
 
 const TICK: Duration = Duration::from_millis(50);
@@ -65,6 +67,8 @@ pub struct Batch {
     waiting: VecDeque<(usize, (Arc<Remote>, Occasion))>,
     running: BTreeMap<usize, Running>,
     most_at_once: usize,
+    /// Of the cache that the remotes share. The updates' threads write as this user.
+    owner: Owner,
     sender: Sender<(usize, Report)>,
     reports: Receiver<(usize, Report)>,
 }
@@ -72,7 +76,9 @@ pub struct Batch {
 impl Batch {
     pub fn new(updates: Vec<(Arc<Remote>, Occasion)>, most_at_once: usize) -> Self {
         let (sender, reports) = channel();
+        let first = updates.first();
         Self {
+            owner: first.map_or(Owner::Current, |(remote, _)| Owner::of(remote.folder())),
             waiting: updates.into_iter().enumerate().collect(),
             running: BTreeMap::new(),
             most_at_once: most_at_once.max(1),
@@ -86,7 +92,11 @@ impl Batch {
     }
 
     /// Waits a moment. Returns the updates that ended, each with its place in the batch.
-    pub fn advance(&mut self) -> Vec<(usize, Report)> {
+    pub fn advance(&mut self) -> io::Result<Vec<(usize, Report)>> {
+        self.owner.run(|| self.start_and_watch())
+    }
+
+    fn start_and_watch(&mut self) -> Vec<(usize, Report)> {
         let mut ended = Vec::new();
         while self.running.len() < self.most_at_once
             && let Some((index, (remote, occasion))) = self.waiting.pop_front()
@@ -112,7 +122,7 @@ impl Batch {
         ended
     }
 
-    fn start(&mut self, index: usize, remote: Arc<Remote>, why: Occasion) -> std::io::Result<()> {
+    fn start(&mut self, index: usize, remote: Arc<Remote>, why: Occasion) -> io::Result<()> {
         let limit = why.stall_limit(&remote);
         let link = Arc::new(Link::default());
         let (watched, sender) = (Arc::clone(&link), self.sender.clone());

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use fs_err as fs;
-use git2::{Delta, DiffOptions, IndexAddOption, Oid, Repository, RepositoryInitOptions};
+use git2::{Delta, DiffOptions, ErrorCode, IndexAddOption, Oid, Repository, RepositoryInitOptions};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::checkout::{self, Checkout};
@@ -61,8 +61,10 @@ pub fn export(edition: &mut Edition, commit: Oid, target: &Path) -> Result<()> {
     result
 }
 
+/// Opening it as bare skips libgit2's check of its owner, which root fails in a master's folder.
 fn open(folder: &Path, rules: &Rules) -> std::result::Result<Repository, git2::Error> {
-    let repository = Repository::open(folder)?;
+    let repository = Repository::open_bare(folder.join(".git"))?;
+    repository.set_workdir(folder, false)?;
     rules.configure(&repository).map(|()| repository)
 }
 
@@ -75,8 +77,12 @@ fn is_unchanged(folder: &Path, rules: &Rules) -> std::result::Result<bool, git2:
 
 fn write_index(folder: &Path, rules: &Rules) -> std::result::Result<(), git2::Error> {
     let mut options = RepositoryInitOptions::new();
-    let repository = Repository::init_opts(folder, options.external_template(false))?;
-    rules.configure(&repository)?;
+    match Repository::init_opts(folder, options.external_template(false)) {
+        // The check of the owner comes once the repository has been made.
+        Err(error) if error.code() != ErrorCode::Owner => return Err(error),
+        _ => {}
+    }
+    let repository = open(folder, rules)?;
     let mut index = repository.index()?;
     index.add_all(["*"], IndexAddOption::FORCE, None)?;
     index.write()

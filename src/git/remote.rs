@@ -43,6 +43,9 @@ pub struct Settings {
     pub timeout: Duration,
     /// Whether other machines may share the cache.
     pub global_lock: bool,
+    /// Whether this is root's command in the cache of a daemon that has another user. It has other
+    /// keys and settings than the daemon, so how its fetches go is not recorded.
+    pub is_guest: bool,
 }
 
 pub struct Remote {
@@ -55,7 +58,12 @@ pub struct Remote {
 impl Remote {
     /// Touches no file. Remotes with one `role` and `identity` share their folder under `cache`.
     pub fn new(cache: &Path, role: &str, identity: &str, settings: Settings) -> Self {
-        runtime::init(&cache.join(LAYOUT).join("home"));
+        let home = if settings.is_guest {
+            "guest-home"
+        } else {
+            "home"
+        };
+        runtime::init(&cache.join(LAYOUT).join(home));
         let folder = Self::role_folder(cache, role).join(digest::key(identity));
         Self {
             refspecs: Refspecs::parse(&settings.refspecs),
@@ -92,6 +100,9 @@ impl Remote {
 
     /// Notes how an update has ended, if that says something about the remote and can be written.
     pub(super) fn record(&self, took: Duration, error: Option<&Error>) -> Option<Change> {
+        if self.settings.is_guest {
+            return None;
+        }
         // One that never had the lock took no time, and broke off no fetch.
         if matches!(error, Some(Error::Impatient)) && !took.is_zero() {
             self.store.record_giving_up();

@@ -147,7 +147,7 @@ impl Update<'_> {
         let (asked, start) = (SystemTime::now(), Instant::now());
         let mut has_waited = false;
         let hold = loop {
-            let attempt = lock.acquire().map_err(|it| error::at(lock.path(), &it))?;
+            let attempt = lock.acquire()?;
             if let Attempt::Taken(hold) = &attempt {
                 self.dead_holder.set(hold.predecessor().cloned());
             }

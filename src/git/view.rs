@@ -196,8 +196,11 @@ impl View {
         }
         self.with_content(blob, |content| {
             let clamp = |at: u64| usize::try_from(at).unwrap_or(usize::MAX).min(content.len());
-            content[clamp(offset)..clamp(offset.saturating_add(length))].to_vec()
-        })
+            let part = &content[clamp(offset)..clamp(offset.saturating_add(length))];
+            let mut chunk = buffer(part.len())?;
+            chunk.copy_from_slice(part);
+            Ok(chunk)
+        })?
     }
 
     /// Nothing, if we lack the algorithm.
@@ -281,13 +284,21 @@ impl Edition {
     fn unpacked_chunk(&self, id: Oid, offset: u64, length: u64) -> Option<Vec<u8>> {
         let &(size, _) = self.checked.get(&id)?;
         let length = length.min(size.saturating_sub(offset));
-        let mut chunk = vec![0; usize::try_from(length).ok()?];
+        let mut chunk = buffer(usize::try_from(length).ok()?).ok()?;
         if length > 0 {
             let file = File::open(self.blobs.join(id.to_string())).ok()?;
             file.read_exact_at(&mut chunk, offset).ok()?;
         }
         Some(chunk)
     }
+}
+
+/// Zeroed bytes, or an error if there is no memory for them: a repository decides how many.
+fn buffer(length: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(length)?;
+    bytes.resize(length, 0);
+    Ok(bytes)
 }
 
 fn cleared() -> Error {

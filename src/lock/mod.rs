@@ -133,13 +133,17 @@ impl Lock {
     /// This never waits for a holder, but recovering from a dead one can take a few seconds. On a
     /// filesystem without kernel locks, the error is of the kind [`io::ErrorKind::Unsupported`].
     pub fn acquire(&self) -> io::Result<Attempt> {
-        self.acquire_with(&mut |duration| {
+        let attempt = self.acquire_with(&mut |duration| {
             thread::sleep(duration);
             Ok(())
+        });
+        attempt.map_err(|error| {
+            let message = format!("failed to lock `{}`: {error}", self.path.display());
+            io::Error::new(error.kind(), message)
         })
     }
 
-    /// As [`Lock::acquire`], for a caller that wants a say in each wait.
+    /// As [`Lock::acquire`], for a caller that wants a say in each wait, and an error's number.
     pub fn acquire_with(&self, pause: Pause) -> io::Result<Attempt> {
         let ours = Record::held(std::process::id(), &self.machine);
         let mut predecessor = None;

@@ -18,6 +18,7 @@ use pyo3::prelude::*;
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
 use super::errors::guarded;
+use super::objects;
 use crate::fork::{ProcessLocal, lock};
 use crate::git::{
     self, Access, Batch, Change, Health, KnownHosts, Layer, Layout, Listed, Occasion, Outcome,
@@ -51,6 +52,7 @@ struct Connection {
     submodules: bool,
     timeout: u64,
     global_lock: bool,
+    is_guest: bool,
 }
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]
@@ -83,6 +85,7 @@ impl GitRemote {
             submodules: connection.submodules,
             timeout: Duration::from_secs(connection.timeout),
             global_lock: connection.global_lock,
+            is_guest: connection.is_guest,
         };
         attempt(|| Ok(Self(Remote::new(&cache, role, identity, settings).into())))
     }
@@ -171,8 +174,15 @@ impl GitRemote {
         self.without_gil(py, |view| view.export(id(commit)?, &target))
     }
 
-    fn chunk(&self, blob: &str, offset: u64, length: u64) -> PyResult<Vec<u8>> {
-        attempt(|| self.0.view().chunk(id(blob)?, offset, length))
+    fn chunk<'py>(
+        &self,
+        py: Python<'py>,
+        blob: &str,
+        offset: u64,
+        length: u64,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let chunk = attempt(|| self.0.view().chunk(id(blob)?, offset, length))?;
+        Ok(objects::bytes(py, &chunk)?)
     }
 
     fn digest(&self, blob: &str, algorithm: &str) -> PyResult<Option<String>> {
@@ -401,9 +411,10 @@ impl GitUpdates {
         let advance = || {
             let mut batch = lock(self.0.get()?);
             let batch = batch.as_mut().filter(|batch| !batch.is_done())?;
-            Some(batch.advance().into_iter().map(GitReport::from).collect())
+            Some(batch.advance())
         };
-        guarded(|| Ok(py.detach(advance)))
+        let ended = attempt(|| Ok(py.detach(advance).transpose()?))?;
+        Ok(ended.map(|ended| ended.into_iter().map(GitReport::from).collect()))
     }
 
     fn close(&self, py: Python) -> PyResult<()> {

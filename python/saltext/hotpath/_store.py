@@ -25,6 +25,14 @@ def folder(sock_dir: str, role: str, minion_id: object = None) -> Path:
     return Path(sock_dir, f"hotpath-{role}" + (f"-{digest(minion_id)}" if role == "minion" else ""))
 
 
+def is_guest(opts: Mapping[str, Any]) -> bool:
+    """Return whether this process is root while the daemon that has `opts` is not, as in salt-ssh.
+
+    A guest has another home, keys and environment, so its fetches say nothing of the daemon's.
+    """
+    return os.geteuid() == 0 and opts.get("user", "root") != "root"
+
+
 def digest(value: object) -> str:
     """Return a short name for any text."""
     return hashlib.sha256(str(value).encode(errors="backslashreplace")).hexdigest()[:16]

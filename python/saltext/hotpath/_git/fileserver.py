@@ -239,7 +239,9 @@ class GitFS(Role[FileRemote]):
         return {"data": _text_if_it_is(data), "dest": fnd["rel"]}
 
     def update_intervals(self) -> dict[tuple[str, str | None], int]:
-        return {(remote.id, remote.name): remote.update_interval for remote in self.remotes}
+        # Remotes that differ only in a secret have one id, and take the shorter interval.
+        remotes = sorted(self.remotes, key=lambda remote: remote.update_interval, reverse=True)
+        return {(remote.id, remote.name): remote.update_interval for remote in remotes}
 
     def clear_old_remotes(self) -> bool:
         return remove_other_caches(self.cache, self.role, self.remotes)

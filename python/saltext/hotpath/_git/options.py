@@ -14,7 +14,7 @@ import salt.utils.data
 import salt.utils.gitfs
 from salt.exceptions import FileserverConfigError
 
-from saltext.hotpath import _log, config
+from saltext.hotpath import _log, _redact, _store, config
 from saltext.hotpath._git import Declared, may_be_commit_id
 from saltext.hotpath._native import GitRemote
 from saltext.hotpath._status import saved_config
@@ -69,7 +69,8 @@ _DEEPEST = 65535
 GITFS_KEYS = (
     *(f"gitfs_{name}" for name in (*_DEFAULTS["gitfs"], "saltenv", "global_lock")),
     *(key for key in config.SETTINGS if key.startswith("hotpath_git_")),
-    *("cachedir", "sock_dir", "__role", "fileserver_events", "hash_type", "file_buffer_size"),
+    *("cachedir", "sock_dir", "user", "__role"),
+    *("fileserver_events", "hash_type", "file_buffer_size"),
 )
 
 
@@ -96,6 +97,7 @@ class Connection:
     submodules: bool
     timeout: int
     global_lock: bool
+    is_guest: bool
 
 
 class Options:
@@ -109,7 +111,7 @@ class Options:
         valid, self._global = _option_names(role, declared or Declared())
         first, own = next(iter(entry.items())) if isinstance(entry, dict) and entry else (entry, {})
         if not isinstance(first, str):
-            self.id = f"<{type(first).__name__}>"
+            self.id = self.written = f"<{type(first).__name__}>"
             self.refuse("a remote must be a string, so it may need quotes")
         #: As it is written in the config, with any password.
         self.written = first
@@ -153,6 +155,8 @@ class Options:
         return words[0], words[1]
 
     def refuse(self, reason: str) -> NoReturn:
+        # The reason may quote the config, such as a URL that was indented as an option.
+        reason = _redact.text(reason, [self.written])
         message = f"Invalid configuration of {self.role} remote '{self.id}': {reason}"
         log.critical("%s", message)
         raise FileserverConfigError(f"Failed to load {self.role}. {message}")
@@ -262,6 +266,7 @@ class Options:
             submodules=config.GIT_SUBMODULES.read(opts),
             timeout=config.GIT_TIMEOUT.read(opts),
             global_lock=bool(opts.get(f"{self.role}_global_lock", True)),
+            is_guest=_store.is_guest(opts),
         )
 
     def _check_credentials(self) -> None:

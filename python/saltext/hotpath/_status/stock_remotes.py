@@ -65,6 +65,8 @@ def describe(opts: config.Opts, remotes: Iterable[Configured]) -> Iterator[dict[
 
 def watch(provider: Any, fetch: Callable[[], object]) -> object:
     """Run a provider's `fetch`, and record how it went."""
+    if _store.is_guest(provider.opts):
+        return fetch()
     # pygit2 and gitcli tell the cause of a failure only to the log.
     logging.getLogger("salt.utils.gitfs").addFilter(_overhear)
     errors: list[str] = []

@@ -3,6 +3,7 @@
 Usage: python -m tests.bench.git_updates [--transport git] [--depth 1] [--no-stock] [TABLE ...]
 
 Each side updates in a process of its own, so the figures leave out the server's work.
+On Salt 3008 stock cannot fetch from our ``git://`` server, so use that with ``--no-stock``.
 """
 
 import argparse
@@ -124,9 +125,8 @@ def updater(folder, entry, side):
         child.join()
 
 
-def measure(build, size, options):
+def measure(build, size, sides, options):
     """Return ``{side: {row: seconds}}``, and each side's peak memory after the first fetch."""
-    sides = [OURS] if options.no_stock else [STOCK, OURS]
     with scratch_folder() as folder, contextlib.ExitStack() as stack:
         repo = History(folder / "repo")
         build(repo, size)
@@ -169,9 +169,9 @@ def measure(build, size, options):
 def compare(name, options):
     what, sizes, build = TABLES[name]
     results = []
-    for size in sizes:
+    for size, sides in zip(sizes, ([OURS], [OURS] if options.no_stock else [STOCK, OURS])):
         say(f"Updates: {size:,} {what}")
-        results.append(measure(build, size, options))
+        results.append(measure(build, size, sides, options))
     (small, _), (big, peaks) = results
     print(f"\nUpdates over {options.transport}://, with {sizes[1]:,} {what}\n")
     print(f"| Change | Stock | Hotpath | Hotpath with {sizes[0]:,} | Grew by |")
@@ -188,7 +188,7 @@ def compare(name, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(TABLES))
-    parser.add_argument("--transport", choices=["file", "git", "http"], default="git")
+    parser.add_argument("--transport", choices=["file", "git", "http"], default="http")
     parser.add_argument("--depth", type=int, default=0, help="of our side only")
     parser.add_argument("--no-stock", action="store_true")
     options = parser.parse_args()

@@ -85,7 +85,12 @@ impl Update<'_> {
         let source = self.link.watched(|| local::open(path))?;
         let mut walk = Walk::new(&source, before, self.link).with_depth(request.depth);
         let tips = selection.wanted.values().copied();
-        objects::write(self.link.watched(|| walk.gather(tips))?, &incoming.packs())?;
+        // Given the whole repository, the builder would list all its refs again to look for tags.
+        let objects_only = Repository::from_odb(source.odb()?)?;
+        let mut pack = objects_only.packbuilder()?;
+        let insert = |id, path: Option<&str>| Ok(pack.insert_object(id, path)?);
+        self.link.watched(|| walk.from(tips, insert))?;
+        objects::write(pack, &incoming.packs())?;
         Ok(selection)
     }
 

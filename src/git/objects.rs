@@ -63,7 +63,8 @@ impl<'a> Walk<'a> {
 
     /// Fails if an object is missing, other than a parent: the source may be a shallow clone.
     ///
-    /// A root is usually a commit, but a tag may also point to a tree or a blob.
+    /// A root is usually a commit, but a tag may also point to a tree or a blob. `visit` gets the
+    /// end of each object's path, which helps a pack's builder to find deltas.
     pub fn from(
         &mut self,
         roots: impl IntoIterator<Item = Oid>,
@@ -119,13 +120,6 @@ impl<'a> Walk<'a> {
                 return Ok(());
             }
         }
-    }
-
-    /// Gathers the objects for a pack. Their paths help it to find deltas.
-    pub fn gather(&mut self, roots: impl IntoIterator<Item = Oid>) -> Result<PackBuilder<'a>> {
-        let mut pack = self.source.packbuilder()?;
-        self.from(roots, |id, name| Ok(pack.insert_object(id, name)?))?;
-        Ok(pack)
     }
 }
 

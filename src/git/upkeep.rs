@@ -83,7 +83,9 @@ impl<'a> Upkeep<'a> {
         let odb = source.odb()?;
         let others = wanted.iter().filter(|&&id| objects::has(&odb, id));
         let roots = now.refs.values().chain(others).copied();
-        objects::write(walk.gather(roots)?, &incoming.packs())?;
+        let mut pack = source.packbuilder()?;
+        walk.from(roots, |id, path| Ok(pack.insert_object(id, path)?))?;
+        objects::write(pack, &incoming.packs())?;
         let counts = garbage::count_all(&objects::open(incoming.folder())?, link, now)?;
         let next = Manifest {
             tidy_size: 0,

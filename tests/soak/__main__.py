@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import math
+import os
 import random
 import shutil
 import signal
@@ -17,6 +18,7 @@ import salt.version
 from tests.soak import verdicts
 from tests.soak.run import Run
 from tests.soak.site import Site
+from tests.support.slow_peers import in_small_buffer_network
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MOST_FAILURES_SHOWN = 10
@@ -24,6 +26,8 @@ _MOST_FAILURES_SHOWN = 10
 
 def main():
     options = _options()
+    if not options.is_isolated:
+        _isolate()
     logging.disable()
     for number in _STOPS:
         signal.signal(number, _stop)
@@ -59,7 +63,15 @@ def _options():
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     parser.add_argument("--stock", action="store_true", help="turn hotpath off, to see it fail")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes")
+    parser.add_argument("--is-isolated", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
+
+
+def _isolate():
+    """Start again in namespaces where a disk can be mounted, and a slow link fills its buffers."""
+    again = [sys.executable, "-m", "tests.soak", "--is-isolated", *sys.argv[1:]]
+    command = in_small_buffer_network("unshare", "--mount", *again)
+    os.execvp(command[0], command)
 
 
 def _stop(*_):

@@ -8,14 +8,20 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from tests.soak.site import PATIENCE, STAFF
+from tests.soak.probe import Probe, fleet_of
+from tests.soak.site import BROKER_MEMORY_MB, LARGE_FILE, PATIENCE, STAFF
 from tests.support.daemons import is_alive
+from tests.support.slow_peers import SlowPeers
 from tests.support.waiting import wait_for
 
 #: The mean time from one fault to the next.
 SPACING = 25
 #: As long as systemd gives a service to stop.
 _TIME_TO_STOP = 90
+#: In bytes a second.
+_SLOW_RATE = 24_000
+#: The bytes that a full disk gets back for a moment, and the seconds in which an update is due.
+_LITTLE_ROOM, _UPDATE_INTERVAL = 100_000, 3
 
 
 class Strike(NamedTuple):
@@ -135,9 +141,61 @@ def stall_remote(site, chance, seconds):
     return Strike(f"stalled the remote {name} for {seconds:.0f} s")
 
 
-@contextlib.contextmanager
+def slow_links(site, chance, seconds):
+    """A minion and a remote are slow, and so are peers that move more than the broker's memory."""
+    name = chance.choice(list(site.relays))
+    with contextlib.ExitStack() as stack:
+        fleet = stack.enter_context(fleet_of(site))
+        probe = Probe(site, fleet, "slow links")
+        for relay in (site.link, site.relays[name]):
+            stack.enter_context(_limited(relay, _SLOW_RATE))
+        peers = stack.enter_context(SlowPeers(site.master, _SLOW_RATE))
+        slow_minion = fleet.sign_in("slow")
+        for _ in range(BROKER_MEMORY_MB):
+            peers.download(slow_minion, LARGE_FILE)
+            peers.upload(slow_minion, 1 << 20)
+        _repeat(probe.check, seconds)
+        peers.set_rate(1 << 20)
+        wait_for(lambda: not peers.unfinished, "the slow peers to finish", PATIENCE, interval=0.5)
+        probe.note("a slow peer", is_served=not peers.cut_off)
+    return Strike(f"slowed a minion, the remote {name} and other peers for {seconds:.0f} s")
+
+
+def fill_disk(site, _chance, seconds):
+    """In the middle there is room for a small update, which must not cost what is served."""
+    with fleet_of(site) as fleet:
+        probe = Probe(site, fleet, "a full disk")
+        probe.check()
+
+        def fill_and_check():
+            site.disk.fill()
+            probe.check()
+
+        try:
+            _repeat(fill_and_check, seconds / 2)
+            site.disk.free(_LITTLE_ROOM)
+            time.sleep(_UPDATE_INTERVAL)
+            _repeat(fill_and_check, seconds / 2)
+        finally:
+            site.disk.empty()
+    return Strike(f"filled the master's cachedir for {seconds:.0f} s")
+
+
+def _repeat(action, seconds):
+    end = time.monotonic() + seconds
+    action()
+    while time.monotonic() < end:
+        time.sleep(1)
+        action()
+
+
 def _stalled(relay):
-    relay.rate = 0
+    return _limited(relay, 0)
+
+
+@contextlib.contextmanager
+def _limited(relay, rate):
+    relay.rate = rate
     try:
         yield
     finally:
@@ -146,7 +204,15 @@ def _stalled(relay):
 
 #: These would hide a leak, by ending the process that has it. They keep to a run's first half.
 _RENEWING = (restart_master, kill_broker, kill_gitfs_updater, kill_pillar_updater)
-_OTHERS = (kill_worker, freeze_master, freeze_minion, freeze_one_process, stall_remote)
+_OTHERS = (
+    kill_worker,
+    freeze_master,
+    freeze_minion,
+    freeze_one_process,
+    stall_remote,
+    slow_links,
+    fill_disk,
+)
 KINDS = _RENEWING + _OTHERS
 
 

@@ -7,6 +7,8 @@
 | `event`, `job` | a worker | once a beacon event or a job's return is on the master's bus |
 | `rendering`, `pillar` | a worker | before and after it reads git's pillar |
 | `push` | a workload | after a commit |
+| `swap` | a workload | after a round of directory swaps |
+| `probe` | the soak | after a request beside slow links or a full disk |
 | `process` | a daemon | as it starts a long-lived child |
 | `fault` | the soak | once a fault is over |
 | `sample` | the soak | for each long-lived process, every two seconds |
@@ -44,7 +46,7 @@ def birth(pid):
 def versions_in(text):
     """Return ``{repository: [number, ...]}`` for each ``repository@number`` in `text`."""
     versions = collections.defaultdict(list)
-    for repository, number in re.findall(r"([a-z]+)@(\d+)", text):
+    for repository, number in re.findall(r"(?<![a-z])([a-z]+)@(\d+)", text):
         versions[repository].append(int(number))
     return versions
 

@@ -84,9 +84,8 @@ class Run:
             return not behind
 
         def have_all_arrived():
-            arrived = {it.change for it in self._journal["event"]}
             # A probe can fall into an overflow, but the search after that finds it.
-            return arrived.issuperset(probes.values())
+            return all(churn.have_arrived([probes[it]]) for it, churn in self._churns.items())
 
         # No update is due sooner, so a highstate would be wasted.
         time.sleep(4)

@@ -9,6 +9,7 @@ import psutil
 import salt.payload
 import zmq
 
+from tests.soak.disk import SmallDisk
 from tests.soak.journal import Journal, birth
 from tests.support.daemons import Master, Minion, is_alive
 from tests.support.git import Repository
@@ -21,6 +22,10 @@ PILLARS = ("secrets", "settings")
 PILLAR_PARTS = 4
 #: The backlog of the one minion that is meant to overflow.
 SMALL_BACKLOG = 200
+#: Small, so that a few slow peers pass it.
+BROKER_MEMORY_MB = 16
+#: A file of one whole chunk, for slow peers to download.
+LARGE_FILE = "large"
 #: How many processes the master has in each role that faults aim at.
 STAFF = {"worker": 3, "broker": 1, "gitfs updater": 1, "pillar updater": 1}
 #: How long anything may take to mend itself. Salt tries a request three times, for a minute each.
@@ -86,6 +91,8 @@ class Site:
             "soak_journal": str(self.journal.path),
         }
         self.master = self._make_master(folder, common)
+        #: The master's ``cachedir``.
+        self.disk = cleanup.enter_context(SmallDisk(Path(self.master.config["cachedir"])))
         self.minions = [self._make_minion(folder / it, common) for it in ("web", "db", "cache")]
         in_config, in_pillar, self.overflowing = self.minions
         in_config.configure(beacons=_beacons(in_config))
@@ -93,6 +100,10 @@ class Site:
         self.overflowing.configure(
             beacons=_beacons(self.overflowing), hotpath_inotify_backlog=SMALL_BACKLOG
         )
+        #: What carries one minion's requests, and can be slowed.
+        self.link = cleanup.enter_context(Relay(self.master.config["ret_port"]))
+        self.link.limits_both_ways = True
+        in_pillar.configure(master_port=self.link.port)
         self.daemons = [self.master, *self.minions]
         #: The process that was started for each daemon, while that is up.
         self.supervisors = {}
@@ -117,6 +128,7 @@ class Site:
             git_pillar_update_interval=2,
             loop_interval=3,
             hotpath_git_timeout=10,
+            hotpath_broker_memory_mb=BROKER_MEMORY_MB,
             keep_jobs_seconds=300,
             worker_threads=STAFF["worker"],
             # Salt would start both updaters anew each hour, and so hide their growth.
@@ -125,6 +137,7 @@ class Site:
             **common,
         )
         (master.states / "top.sls").write_text(f"base: {{'*': {list(GITFS)}}}")
+        (master.states / LARGE_FILE).write_bytes(os.urandom(1 << 20))
         return master
 
     def _make_minion(self, root, common):

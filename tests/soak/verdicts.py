@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
 
 
 def judge(journal):
-    return [it(journal) for it in (faults, changes, pillars, pushes, daemons, resources)]
+    return [it(journal) for it in (faults, changes, pillars, probes, pushes, daemons, resources)]
 
 
 def faults(journal):
@@ -27,7 +27,10 @@ def faults(journal):
     names = [kind.__name__ for kind in KINDS]
     shown = ", ".join(f"{name.replace('_', ' ')} {counts[name]}" for name in names)
     missing = [f"no {name}" for name in names if not counts[name]]
-    return Verdict("Every kind of fault struck", {"Faults": shown}, missing)
+    swaps = len(journal["swap"])
+    missing += [] if swaps else ["no directory swap"]
+    figures = {"Faults": shown, "Rounds of directory swaps": f"{swaps:,}"}
+    return Verdict("Every kind of fault struck", figures, missing)
 
 
 def changes(journal):
@@ -134,6 +137,16 @@ def pillars(journal):
     figures = {"Pillars: compiled; mixed or incomplete": f"{len(compiled):,}; {len(failures)}"}
     claim = "Every pillar came from a single commit"
     return Verdict(claim, figures, failures if compiled else ["none was compiled"])
+
+
+def probes(journal):
+    made = journal["probe"]
+    failures = [f"{it.what} was not served beside {it.fault}" for it in made if not it.is_served]
+    figures = {
+        "Requests beside slow links or a full disk; failed": f"{len(made):,}; {len(failures)}"
+    }
+    claim = "Slow links and a full disk cost others nothing"
+    return Verdict(claim, figures, failures if made else ["nothing was asked for"])
 
 
 def has_shown(job, repository, version):

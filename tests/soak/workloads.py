@@ -1,4 +1,4 @@
-"""What goes on all through a run: file churn, pushes and jobs.
+"""What goes on all through a run: file churn, directory swaps, pushes and jobs.
 
 Each is an endless generator of pauses, which a thread of its own follows.
 """
@@ -10,6 +10,7 @@ import random
 import threading
 import uuid
 
+from tests.soak import swaps
 from tests.soak.site import GITFS, SMALL_BACKLOG, watched
 
 HIGHSTATE = "state.highstate"
@@ -78,9 +79,12 @@ class Churn:
                 self._remove_folder(self._folders.popleft())
             yield chance.uniform(0.1, 0.7)
 
-    def touch(self):
-        """Make a file that nothing changes again, and return that change. Any thread may."""
-        return f"IN_CREATE {self._create(watched(self._minion) / uuid.uuid4().hex)}"
+    def touch(self, folder=None):
+        """Make a file that the churn leaves alone, and return that change. Any thread may."""
+        return f"IN_CREATE {self._create((folder or watched(self._minion)) / uuid.uuid4().hex)}"
+
+    def have_arrived(self, changes):
+        return not set(changes).difference(it.change for it in self._journal["event"])
 
     def _note(self, change, path):
         self._journal.write("change", minion=self._minion.id, change=f"{change} {path}")
@@ -150,3 +154,5 @@ def start(site, churns, seed, background):
         background.follow(_jobs(site, minion, random.Random(f"{seed} jobs {minion.id}")))
         chance = random.Random(f"{seed} churn {minion.id}")
         background.follow(churn.pauses(chance, has_bursts=minion is site.overflowing))
+        chance = random.Random(f"{seed} swaps {minion.id}")
+        background.follow(swaps.pauses(site, minion, churn, chance))

@@ -62,6 +62,9 @@ class GitDaemon(Inetd):
 class Relay(Server):
     """Passes connections on to `port`, and what comes back at `rate` bytes a second, if set."""
 
+    #: Whether `rate` limits what the client sends too.
+    limits_both_ways = False
+
     def __init__(self, port, rate=None, delay=0):
         self.target, self.rate, self.delay = port, rate, delay
         self.connections = 0
@@ -78,7 +81,7 @@ class Relay(Server):
             rate = self.rate
             ends = [client] if rate == 0 else [client, upstream]
             for ready in select.select(ends, [], [], 0.05)[0]:
-                is_slow = rate and ready is upstream
+                is_slow = rate and (ready is upstream or self.limits_both_ways)
                 data = ready.recv(max(1, rate // 20) if is_slow else 65536)
                 if not data:
                     return

@@ -101,6 +101,13 @@ def test_a_push_is_served_once_a_highstate_of_each_minion_shows_it(journal):
     assert highstate("db", 2) == 0
 
 
+def test_each_request_beside_a_fault_must_be_served(journal):
+    journal.write("probe", fault="a full disk", what="a pillar", is_served=True)
+    assert not verdicts.probes(journal).failures
+    journal.write("probe", fault="a full disk", what="a file", is_served=False)
+    assert verdicts.probes(journal).failures == ["a file was not served beside a full disk"]
+
+
 def test_a_process_may_only_die_of_a_fault(journal):
     for pid in (1, 2, 3):
         journal.write("sample", pid=pid, name="worker", gauges={})

@@ -1,0 +1,36 @@
+"""A small filesystem that the soak can fill. It needs a mount namespace of the soak's own."""
+
+import contextlib
+import os
+import subprocess
+
+_SIZE = 256 << 20
+
+
+class SmallDisk:
+    """As a context manager, it is mounted at `folder`."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._filler = folder / "filler"
+
+    def __enter__(self):
+        self._folder.mkdir(parents=True)
+        options = ["--types=tmpfs", f"--options=size={_SIZE},mode=755"]
+        subprocess.run(["mount", *options, "soak", self._folder], check=True)
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run(["umount", "--lazy", self._folder], check=True)
+
+    def fill(self):
+        """Take all the space that is free now."""
+        with self._filler.open("ab", buffering=0) as filler, contextlib.suppress(OSError):
+            for _ in range(_SIZE >> 20):
+                filler.write(bytes(1 << 20))
+
+    def free(self, size):
+        os.truncate(self._filler, self._filler.stat().st_size - size)
+
+    def empty(self):
+        self._filler.unlink()

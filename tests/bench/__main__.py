@@ -19,6 +19,7 @@ LONG = {
     "git-x10": ["git_provider", "10"],
     "highstate-x10": ["git_highstate", "10"],
     "git-growth": ["git_growth"],
+    "git-updates": ["git_updates"],
     "delivery": ["beacon_delivery"],
     "herds": ["herd_chart"],
     "slow-peers": ["slow_peers"],

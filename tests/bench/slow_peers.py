@@ -1,4 +1,4 @@
-"""A healthy minion beside slow ones: ``python -m tests.bench.slow_peers [SCENE ...]``.
+"""A healthy minion beside slow peers: ``python -m tests.bench.slow_peers [SCENE | SIDE ...]``.
 
 Each scene runs on a real master at default settings, in a network with small socket buffers.
 """
@@ -7,7 +7,9 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import salt.payload
@@ -20,11 +22,30 @@ from tests.support.slow_peers import SlowPeers, in_small_buffer_network, peak_gr
 
 WORKERS = 5
 TIMEOUT_SECONDS = 40
+LONGEST_SCENE_SECONDS = 600
+
+
+#: A job cache that takes as long as a return says, and keeps nothing.
+JOB_CACHE = """
+import time
+
+def prep_jid(nocache=False, passed_jid=None):
+    return passed_jid
+
+def save_load(jid, load, minions=None):
+    pass
+
+def get_load(jid):
+    return {}
+
+def returner(load):
+    time.sleep(load.get("seconds", 0))
+"""
 
 
 @dataclass(frozen=True)
-class Scene:
-    peers: int
+class SlowLinks:
+    minions: int
     #: The size of each one's return. Without one, it downloads a chunk of 1 MiB.
     upload: int = 0
 
@@ -34,15 +55,94 @@ class Scene:
 
     def __str__(self):
         what = f"upload {self.upload // 10**6} MB" if self.upload else "download 1 MiB"
-        return f"{self.peers:,} {what} at {self.rate // 1000} kB/s"
+        return f"{self.minions:,} {what} at {self.rate // 1000} kB/s" if self.minions else "None"
+
+    @contextlib.contextmanager
+    def play(self, master, fleet, members):
+        """Yield a function that tells whether the scene goes on, and one for its outcome."""
+        requests = [
+            return_request(member, self.upload) if self.upload else PROBES["File chunk"](member)
+            for member in members[: self.minions]
+        ]
+        with SlowPeers(master, self.rate) as peers:
+            for request in requests:
+                peers.add([request])
+
+            def outcome():
+                # An error is a short string in the clear.
+                served = sum(len(reply) >= 64 for reply in peers.replies)
+                return f"{served:,} served, {len(peers.cut_off):,} cut off"
+
+            yield (lambda: peers.unfinished), outcome
+
+
+@dataclass(frozen=True)
+class Clients:
+    """Connections on a fast link, each of which sends its request again once it is answered."""
+
+    title: str
+    count: int
+    make_request: Callable
+    #: How long they go on. Without that, each sends one request.
+    seconds: int = 0
+    minions: int = 1
+
+    def __str__(self):
+        return self.title
+
+    @contextlib.contextmanager
+    def play(self, master, fleet, members):
+        request, answered_at = self.make_request(members[0]), []
+        # In the healthy minion's context, they would share its I/O thread.
+        context = zmq.Context()
+        sockets = [context.socket(zmq.DEALER) for _ in range(self.count)]
+        start = time.monotonic()
+
+        def run():
+            poller = zmq.Poller()
+            for socket in sockets:
+                socket.connect(fleet.uri)
+                socket.send_multipart([b"", request], copy=False)
+                poller.register(socket, zmq.POLLIN)
+            while poller.sockets and (ready := poller.poll(1000 * LONGEST_SCENE_SECONDS)):
+                for socket, _ in ready:
+                    socket.recv_multipart()
+                    answered_at.append(time.monotonic() - start)
+                    if answered_at[-1] < self.seconds:
+                        socket.send_multipart([b"", request], copy=False)
+                    else:
+                        poller.unregister(socket)
+
+        thread = threading.Thread(target=run)
+        thread.start()
+        try:
+            yield thread.is_alive, lambda: f"{len(answered_at):,} in {duration(answered_at[-1])}"
+        finally:
+            thread.join()
+            context.destroy(linger=0)
+
+
+def forged(size):
+    """Return what makes a request in the old protocol, under no key of the master's."""
+    return lambda _: salt.payload.dumps({"enc": "aes", "load": bytes(size), "version": 2})
+
+
+def slow_return(member):
+    return member.request("_return", jid="1" * 20, fun="test.ping", seconds=0.5, **{"return": 1})
 
 
 SCENES = {
-    "idle": Scene(0),
-    "down": Scene(400),
-    "down-x10": Scene(4000),
-    "up": Scene(40, upload=5_000_000),
-    "up-x10": Scene(400, upload=5_000_000),
+    "idle": SlowLinks(0),
+    "down": SlowLinks(400),
+    "down-x10": SlowLinks(4000),
+    "up": SlowLinks(40, upload=5_000_000),
+    "up-x10": SlowLinks(400, upload=5_000_000),
+    "returns": Clients("One minion's 30 returns of 0.5 s", 30, slow_return),
+    "large": Clients("4 strangers send 100 MB", 4, forged(100_000_000), seconds=10),
+    "medium": Clients("200 strangers send 1 MB", 200, forged(1_000_000), seconds=10),
+    "nested": Clients(
+        "200 strangers send deep nesting", 200, lambda _: b"\x91" * 10**6, seconds=10
+    ),
 }
 
 PROBES = {
@@ -63,24 +163,19 @@ def time_of(member, request):
     return time.monotonic() - start
 
 
-def play(scene, master, healthy, members):
-    """Return the cells of a row. The probes run from the peers' start until the last has ended."""
-    if scene.upload:
-        requests = [return_request(member, scene.upload) for member in members[: scene.peers]]
-    else:
-        requests = [PROBES["File chunk"](member) for member in members[: scene.peers]]
+def measure(scene, master, healthy, members):
+    """Return the cells of a row. The probes run from the scene's start to its end."""
     worst = dict.fromkeys(PROBES, 0)
-    with peak_growth(master.queue_process()) as growth, SlowPeers(master, scene.rate) as peers:
-        for request in requests:
-            peers.add([request])
+    with (
+        peak_growth(master.queue_process()) as growth,
+        scene.play(master, healthy.fleet, members) as (goes_on, outcome),
+    ):
         start = time.monotonic()
-        while time.monotonic() - start < (600 if peers.unfinished else 10):
+        while time.monotonic() - start < (LONGEST_SCENE_SECONDS if goes_on() else 5):
             for name, probe in PROBES.items():
                 worst[name] = max(worst[name], time_of(healthy, probe(healthy)))
             time.sleep(1)
-    # An error is a short string in the clear.
-    served = sum(len(reply) >= 64 for reply in peers.replies)
-    return [*map(duration, worst.values()), served, len(peers.cut_off), f"{growth() >> 20} MiB"]
+    return [*map(duration, worst.values()), outcome(), f"{growth() >> 20:,} MiB"]
 
 
 def sign_in_all(fleet, count):
@@ -95,27 +190,30 @@ def sign_in_all(fleet, count):
 def main(names):
     sides = [side for side in SIDES if side in names] or SIDES
     scenes = [SCENES[name] for name in names if name not in SIDES] or SCENES.values()
-    columns = ["Slow peers", "Master", *PROBES, "Served", "Cut off", "Queue's growth"]
+    columns = ["Other peers", "Master", *PROBES, "Their requests", "Queue's growth"]
     print("\nA healthy minion's longest wait (wall)\n")
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for side in sides:
         # Stock holds a request's time in the queue against it, and the requests are made early.
-        config = {"worker_threads": WORKERS, "hotpath": side == OURS, "request_server_ttl": 3600}
-        with (
-            scratch_folder() as folder,
-            PillarMaster(folder / "master", **config) as master,
-            Fleet(folder / "fleet", master) as fleet,
-        ):
+        config = {"hotpath": side == OURS, "request_server_ttl": 3600, "minimum_auth_version": 2}
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(scratch_folder())
+            master = PillarMaster(
+                folder / "master", worker_threads=WORKERS, master_job_cache="sleepy", **config
+            )
+            (master.root / "modules" / "returners").mkdir()
+            (master.root / "modules" / "returners" / "sleepy.py").write_text(JOB_CACHE)
+            stack.enter_context(master)
+            fleet = stack.enter_context(Fleet(folder / "fleet", master))
             (master.states / "big").write_bytes(os.urandom(1 << 20))
             healthy = fleet.sign_in("healthy")
-            members = sign_in_all(fleet, max(scene.peers for scene in scenes))
+            members = sign_in_all(fleet, max(scene.minions for scene in scenes))
             # A worker's first request of each kind loads modules.
             for probe in PROBES.values():
                 for socket in [fleet.send(probe(healthy)) for _ in range(4 * WORKERS)]:
                     receive(socket)
             for scene in scenes:
-                cells = [scene if scene.peers else "None", side]
-                cells += play(scene, master, healthy, members)
+                cells = [scene, side, *measure(scene, master, healthy, members)]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -26,6 +26,9 @@ const USUAL_DOWNLOAD: usize = 1 << 20;
 const FAST_RATE: u128 = 1 << 20;
 const FAST_GRACE: Duration = Duration::from_secs(1);
 
+/// A disk that works frees memory sooner than this, and then slow uploads need no reservation.
+const RESERVE_AFTER: Duration = Duration::from_millis(500);
+
 /// The memory setting, and how it is shared out.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit(pub usize);
@@ -117,6 +120,8 @@ pub struct Admission {
     reservations: BTreeMap<PeerId, Reservation>,
     /// The sums over `reservations`.
     reserved: Reservation,
+    /// Since when there has been no room for slow uploads.
+    full_since: Option<Instant>,
 }
 
 impl Admission {
@@ -127,6 +132,7 @@ impl Admission {
             waiters: BTreeMap::new(),
             reservations: BTreeMap::new(),
             reserved: Reservation { size: 0, used: 0 },
+            full_since: None,
         }
     }
 
@@ -174,11 +180,13 @@ impl Admission {
     }
 
     /// Takes the waiting clients that may be read again.
-    pub fn resume(&mut self, mut usage: Usage) -> Vec<PeerId> {
+    pub fn resume(&mut self, now: Instant, mut usage: Usage) -> Vec<PeerId> {
+        let is_full = !self.has_room(Priority::Slow, usage);
+        self.full_since = is_full.then(|| self.full_since.unwrap_or(now));
         let mut resumed = Vec::new();
         while let Some(&waiter) = self.queue.first() {
             let has_room = self.has_room(waiter.priority, usage);
-            if !has_room && !self.can_reserve(waiter, usage) {
+            if !has_room && !self.can_reserve(now, waiter, usage) {
                 break;
             }
             self.forget(waiter.client);
@@ -241,10 +249,14 @@ impl Admission {
             && self.committed(usage) < self.limit.sixteenths(15)
     }
 
-    fn can_reserve(&self, waiter: Waiter, usage: Usage) -> bool {
+    fn can_reserve(&self, now: Instant, waiter: Waiter, usage: Usage) -> bool {
+        let stays_full = self
+            .full_since
+            .is_some_and(|since| now - since >= RESERVE_AFTER);
         // Slow uploads keep their reservations for long, so they must leave room for the others.
         let share = match waiter.priority {
             Priority::Pipelined => return false,
+            Priority::Slow if !stays_full => return false,
             Priority::Slow if self.reservations.is_empty() => {
                 let whole = usage.total() + waiter.missing <= self.limit.sixteenths(15);
                 // Only a request that could not finish otherwise gets more than the usual share.
@@ -316,7 +328,7 @@ mod tests {
 
         fn step(&mut self) {
             self.now += STEP;
-            self.admission.resume(self.usage);
+            self.admission.resume(self.now, self.usage);
             self.peers.retain(|&id, peer| {
                 let end = peer.size.min(peer.received + peer.bytes_per_step);
                 while peer.received < end && self.admission.waits_as(id).is_none() {

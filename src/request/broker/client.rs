@@ -218,7 +218,9 @@ impl Client {
     }
 
     pub fn is_late_with_handshake(&self, now: Instant) -> bool {
-        !self.connection.decoder.is_ready() && now - self.opened_at >= HANDSHAKE_TIMEOUT
+        !self.connection.decoder.is_ready()
+            && now - self.opened_at >= HANDSHAKE_TIMEOUT
+            && !self.connection.has_input()
     }
 
     /// Whether it has missed a heartbeat. Call it on each tick.
@@ -228,25 +230,30 @@ impl Client {
         let Some((since, timeout)) = self.must_speak else {
             return false;
         };
-        if !self.is_being_read() || self.connection.is_backed_up() {
+        // The kernel is asked only about the few clients that are late.
+        let is_late = now - since >= timeout / 2;
+        if !self.is_being_read() || (is_late && self.connection.is_backed_up()) {
             self.must_speak = Some((now, timeout));
             return false;
         }
-        now - since >= timeout
+        now - since >= timeout && !self.connection.has_input()
     }
 
     /// Whether it has made no progress for a while, and not because of the broker.
     pub fn is_stalled(&self, now: Instant) -> bool {
-        let is_its_turn = if self.connection.outbox_len() > 0 {
-            !self.connection.waits_for_disk()
-        } else {
-            self.connection.incoming.is_some() && self.is_being_read()
-        };
         let timeout = match self.standing {
             Standing::SignedIn => SIGNED_IN_STALL_TIMEOUT,
             Standing::New | Standing::Unverified => STALL_TIMEOUT,
         };
-        is_its_turn && now - self.progress_since >= timeout
+        if now - self.progress_since < timeout {
+            false
+        } else if self.connection.outbox_len() > 0 {
+            !self.connection.waits_for_disk()
+        } else {
+            self.connection.incoming.is_some()
+                && self.is_being_read()
+                && !self.connection.has_input()
+        }
     }
 
     /// From when it may be closed for want of descriptors, if no request of its own is queued.

@@ -191,6 +191,7 @@ impl Connection {
         let _ = net::shutdown(&self.socket, net::Shutdown::Write);
     }
 
+    /// Whether bytes have come that have not been read yet.
     pub fn has_input(&self) -> bool {
         rustix::io::ioctl_fionread(&self.socket).is_ok_and(|count| count > 0)
     }

@@ -297,7 +297,9 @@ impl<'a, S: Source> PlainText<'a, S> {
         }
         let signed = ciphertext.start..ciphertext.end - SIGNATURE;
         for start in signed.clone().step_by(CHECK_STEP) {
-            scan::yield_now().await;
+            if start > signed.start {
+                scan::yield_now().await;
+            }
             let piece = request
                 .read(start..signed.end.min(start + CHECK_STEP))
                 .await?;

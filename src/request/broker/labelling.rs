@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use super::PeerId;
 use super::body::Body;
@@ -16,6 +17,10 @@ use super::store::Cursor;
 /// so it mostly delays these two shared lanes, and not a minion's own.
 const NOT_BEGUN: Sender = Sender::Connection(0);
 const NO_SESSION_KEY: Sender = Sender::Connection(1);
+
+/// In a lane, the earliest deadline goes first: a request's arrival, and this much for each byte.
+/// So a request passes much larger ones, and is passed by smaller ones only for a moment.
+const NANOSECONDS_PER_BYTE: u64 = 20;
 
 #[derive(Debug, Default)]
 struct Signals {
@@ -32,6 +37,8 @@ impl Wake for Signals {
 pub struct Labelling {
     pub envelope: Vec<u8>,
     pub body: Body,
+    arrived_at: Instant,
+    deadline: Instant,
     task: Pin<Box<dyn Future<Output = Result<Label, Error>> + Send>>,
     signals: Arc<Signals>,
     has_begun: bool,
@@ -45,21 +52,29 @@ impl fmt::Debug for Labelling {
 
 impl Labelling {
     pub fn new(
+        now: Instant,
         envelope: Vec<u8>,
-        request: Cursor,
+        mut request: Cursor,
         client: PeerId,
         routes: Arc<Routes>,
         keys: Arc<dyn Keys>,
     ) -> Self {
         let (body, signals) = (request.body().clone(), Arc::<Signals>::default());
-        let shared = Arc::clone(&signals);
+        let deadline = now + Duration::from_nanos(NANOSECONDS_PER_BYTE * body.len() as u64);
+        let (has_own_lane, shared) = (Arc::<AtomicBool>::default(), Arc::clone(&signals));
+        request.set_deadline(deadline, Arc::clone(&has_own_lane));
         let task = Box::pin(async move {
-            let note_minion = |id: &str| _ = shared.minion.set(Sender::Minion(id.into()));
+            let note_minion = |id: &str| {
+                shared.minion.get_or_init(|| Sender::Minion(id.into()));
+                has_own_lane.store(true, Ordering::Relaxed);
+            };
             label::label(request, client, &routes, &*keys, note_minion).await
         });
         Self {
             envelope,
             body,
+            arrived_at: now,
+            deadline,
             task,
             signals,
             has_begun: false,
@@ -79,12 +94,12 @@ impl Labelling {
         self.has_begun && !self.signals.is_runnable.load(Ordering::Relaxed)
     }
 
-    /// Whose turn its next step uses.
-    pub fn lane(&self) -> Sender {
+    /// Whose turn its next step uses, and its place in that lane.
+    pub fn place(&self) -> (Sender, Instant) {
         match self.signals.minion.get() {
-            Some(minion) => minion.clone(),
-            None if self.has_begun => NO_SESSION_KEY,
-            None => NOT_BEGUN,
+            Some(minion) => (minion.clone(), self.deadline),
+            None if self.has_begun => (NO_SESSION_KEY, self.deadline),
+            None => (NOT_BEGUN, self.arrived_at),
         }
     }
 }

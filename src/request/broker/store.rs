@@ -3,6 +3,7 @@
 //! Other threads do all the disk I/O, so that a slow disk delays only the bodies that are on it. The
 //! writer takes the oldest body first. That is most likely a slow peer's, or one in a long queue.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -27,10 +28,15 @@ const RELEASE_INTERVAL: Duration = Duration::from_secs(1);
 /// How soon the writer tries again after a failure.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
+/// The first reads of a request tell whose it is, so they are urgent.
+const URGENT_LOADS: usize = 3;
+
 type Loaded = Mutex<Option<io::Result<Arc<Chunk>>>>;
 
 #[derive(Debug)]
 struct Load {
+    /// Loads without one come first, in the order of their arrival.
+    deadline: Option<Instant>,
     peer: PeerId,
     body: Body,
     offset: usize,
@@ -101,7 +107,7 @@ impl Store {
         let start_reader = || {
             let (shared, done, (reader, loads)) =
                 (Arc::clone(&shared), done.clone(), mpsc::channel());
-            background::spawn("spool-reader", move || read(&shared, loads, &done)).map(|_| reader)
+            background::spawn("spool-reader", move || read(&shared, &loads, &done)).map(|_| reader)
         };
         Ok(Self {
             request_reader: start_reader()?,
@@ -194,8 +200,17 @@ fn write(shared: &Shared, mut spool: Spool, nudges: &Receiver<()>) {
     }
 }
 
-fn read(shared: &Shared, loads: Receiver<Load>, done: &SyncSender<PeerId>) {
-    for load in loads {
+fn read(shared: &Shared, loads: &Receiver<Load>, done: &SyncSender<PeerId>) {
+    let (mut queue, mut count) = (BTreeMap::new(), 0u64);
+    loop {
+        let first = queue.is_empty().then(|| loads.recv().ok());
+        for load in first.flatten().into_iter().chain(loads.try_iter()) {
+            count += 1;
+            queue.insert((load.deadline, count), load);
+        }
+        let Some((_, load)) = queue.pop_first() else {
+            return;
+        };
         let Some(result) = load.result.upgrade() else {
             continue;
         };
@@ -217,6 +232,8 @@ pub struct Cursor {
     reader: Sender<Load>,
     chunk: Option<Arc<Chunk>>,
     loading: Option<Arc<Loaded>>,
+    loads: usize,
+    deadline: Option<(Instant, Arc<AtomicBool>)>,
 }
 
 impl Cursor {
@@ -227,7 +244,14 @@ impl Cursor {
             reader,
             chunk: None,
             loading: None,
+            loads: 0,
+            deadline: None,
         }
+    }
+
+    /// Has its reads wait for those with an earlier deadline or none, until `is_urgent` is set.
+    pub fn set_deadline(&mut self, deadline: Instant, is_urgent: Arc<AtomicBool>) {
+        self.deadline = Some((deadline, is_urgent));
     }
 
     pub fn body(&self) -> &Body {
@@ -250,7 +274,12 @@ impl Cursor {
         if let Some(chunk) = held.or_else(|| self.body.chunk_at(offset)) {
             return Poll::Ready(Ok(self.chunk.insert(chunk).from(offset)));
         }
+        self.loads += 1;
+        let deadline = (self.deadline.as_ref()).filter(|(_, is_urgent)| {
+            self.loads > URGENT_LOADS && !is_urgent.load(Ordering::Relaxed)
+        });
         let load = Load {
+            deadline: deadline.map(|&(deadline, _)| deadline),
             peer: self.peer,
             body: self.body.clone(),
             offset,

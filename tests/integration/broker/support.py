@@ -69,7 +69,7 @@ def spool_files(process):
     for descriptor in os.scandir(f"/proc/{process.pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             path = Path(os.readlink(descriptor))
-            # The first is how the kernel shows O_TMPFILE. The second is for where that is lacking.
+            # A file made with O_TMPFILE, or else unlinked. pytest's output goes to such files too.
             if (
                 re.fullmatch(r"(#\d+|\.tmp\w{6}) \(deleted\)", path.name)
                 and int(descriptor.name) > 2

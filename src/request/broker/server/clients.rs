@@ -47,7 +47,7 @@ impl Broker {
             self.admission.forget(id);
         }
         client.set_waiting(self.now, self.admission.waits_as(id).is_some());
-        if client.watch(&self.poller).is_err() {
+        if client.watch(&self.client_poller).is_err() {
             return self.forget(id, &client);
         }
         self.update_idle(id, &mut client);

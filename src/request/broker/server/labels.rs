@@ -33,7 +33,7 @@ impl Broker {
         let body = request.body.unwrap_or_else(|| self.store.new_request());
         let (routes, keys) = (Arc::clone(&self.routes), Arc::clone(&self.keys));
         let cursor = self.store.request_cursor(body, id);
-        let labelling = Labelling::new(request.envelope, cursor, id, routes, keys);
+        let labelling = Labelling::new(self.now, request.envelope, cursor, id, routes, keys);
         let is_trusted = client.standing != Standing::Unverified;
         if self.labelling_time < TIME_PER_TURN || (request.size <= SMALL && is_trusted) {
             self.step_label(id, client, labelling);
@@ -71,8 +71,8 @@ impl Broker {
 
     fn queue_label(&mut self, id: PeerId, client: &mut Client, labelling: Labelling) {
         if !labelling.waits_for_disk() {
-            let (asked_at, job) = (Instant::now(), id);
-            (self.labels).push_behind(&labelling.lane(), Ticket { asked_at, job });
+            let ((lane, asked_at), job) = (labelling.place(), id);
+            (self.labels).push_behind(&lane, Ticket { asked_at, job });
         }
         client.labelling = Some(Box::new(labelling));
     }

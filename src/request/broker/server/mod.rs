@@ -39,8 +39,10 @@ use super::store::Store;
 const TICK: Duration = Duration::from_millis(250);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const EVENTS_PER_TURN: usize = 256;
-/// The id under which the store wakes the loop.
+const CLIENTS_PER_TURN: usize = 16;
+/// The ids under which the store and the clients' poller wake the loop.
 const STORE: PeerId = PeerId::MAX;
+const CLIENTS: PeerId = PeerId::MAX - 1;
 /// Descriptors that clients cannot take from workers, key files and the log.
 const SPARE_DESCRIPTORS: usize = 64;
 /// Free memory goes back to the kernel once use has halved, and fallen by this much.
@@ -82,6 +84,8 @@ pub struct Broker {
     notices: Notices,
 
     poller: OwnedFd,
+    /// Clients have their own, so that thousands of them never keep a worker or the store waiting.
+    client_poller: OwnedFd,
     buffer: Vec<u8>,
     /// One for each pool, then the clients'. Their indices are the first peer ids.
     listeners: Vec<OwnedFd>,
@@ -109,6 +113,13 @@ pub struct Broker {
 impl Broker {
     pub fn bind(settings: Settings, keys: Arc<dyn Keys>) -> io::Result<Self> {
         let poller = epoll::create(CreateFlags::CLOEXEC)?;
+        let client_poller = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(
+            &poller,
+            &client_poller,
+            EventData::new_u64(CLIENTS),
+            EventFlags::IN,
+        )?;
         // The port comes first: if another master has it, its workers' sockets stay untouched.
         let port = settings.clients.listen(settings.backlog)?;
         let mut listeners = (settings.pools.iter())
@@ -141,6 +152,7 @@ impl Broker {
             scheduler: Scheduler::new(settings.pools.len(), cores, kept, limit.for_unverified()),
             notices: Notices::default(),
             poller,
+            client_poller,
             buffer: vec![0; READ_SIZE],
             last_peer: listeners.len() as PeerId,
             listeners,
@@ -172,7 +184,7 @@ impl Broker {
         let outcome = epoll::wait(&self.poller, spare_capacity(&mut events), Some(&wait));
         (self.now, self.labelling_time) = (Instant::now(), Duration::ZERO);
         for event in events {
-            self.handle(event.data.u64(), event.flags)?;
+            self.handle(event.data.u64())?;
         }
 
         match outcome {
@@ -228,19 +240,29 @@ impl Broker {
         self.usage().total() + self.clients.len() * size_of::<Client>()
     }
 
-    fn handle(&mut self, id: PeerId, flags: EventFlags) -> io::Result<()> {
+    fn handle(&mut self, id: PeerId) -> io::Result<()> {
         let listener = usize::try_from(id).ok();
         if let Some(index) = listener.filter(|&index| index < self.listeners.len()) {
             return self.accept(index);
         }
-        if id == STORE {
-            self.store
-                .take_loaded()
-                .into_iter()
-                .for_each(|peer| self.use_loaded(peer));
-        } else if self.workers.contains_key(&id) {
-            self.with_worker(id, |broker, worker| broker.read_worker(id, worker));
-        } else {
+        match id {
+            CLIENTS => self.serve_clients()?,
+            STORE => (self.store.take_loaded().into_iter()).for_each(|peer| self.use_loaded(peer)),
+            _ => self.with_worker(id, |broker, worker| broker.read_worker(id, worker)),
+        }
+        Ok(())
+    }
+
+    fn serve_clients(&mut self) -> io::Result<()> {
+        let mut events = Vec::with_capacity(CLIENTS_PER_TURN);
+        // It does not wait, so no signal interrupts it.
+        epoll::wait(
+            &self.client_poller,
+            spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        )?;
+        for event in events {
+            let (id, flags) = (event.data.u64(), event.flags);
             self.with_client(id, |broker, client| {
                 if flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR) {
                     client.has_left = true;
@@ -263,7 +285,7 @@ impl Broker {
     }
 
     fn resume_reading(&mut self) {
-        for id in self.admission.resume(self.usage()) {
+        for id in self.admission.resume(self.now, self.usage()) {
             self.with_client(id, |_, _| true);
         }
         if !self.must_wait_for_disk() {

@@ -22,8 +22,9 @@ use super::spool::Spool;
 use crate::background;
 use crate::fork::lock;
 
-/// How many finished reads can wait for the event loop. This bounds their memory.
-const MAX_LOADED: usize = 8;
+/// How many finished reads can wait for the event loop. This bounds their memory, and the
+/// time that they take from one turn.
+const MAX_LOADED: usize = 2;
 const RELEASE_INTERVAL: Duration = Duration::from_secs(1);
 /// How soon the writer tries again after a failure.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);

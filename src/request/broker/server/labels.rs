@@ -19,7 +19,8 @@ use crate::request::broker::scan::Error;
 use crate::request::broker::scheduler::Asker;
 
 /// How much of each turn of the event loop goes to labels that take more than one step.
-const TIME_PER_TURN: Duration = Duration::from_millis(2);
+/// A large request needs a hundred turns on its way to a worker, so each must be short.
+const TIME_PER_TURN: Duration = Duration::from_micros(500);
 /// What the scheduler's bookkeeping for one request is taken to cost.
 const JOB_OVERHEAD: usize = 1536;
 

@@ -49,7 +49,7 @@ def test_announcing_a_request_takes_nothing_from_others(master, fleet, web):
     with contextlib.ExitStack() as stack:
         announcers = [stack.enter_context(dial(master)) for _ in range(50)]
         for announcer in announcers:
-            announcer.sendall(HANDSHAKE + header(MEMORY_MB << 19) + bytes(1000))
+            announcer.sendall(HANDSHAKE + header(MEMORY_MB << 19) + bytes(20_000))
         queue_up(fleet)
         assert isinstance(fleet.ask(return_request(web, 6_000_000)), bytes)
         # None has been closed to make room.

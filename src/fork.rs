@@ -27,7 +27,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use descriptor::PrivateFd;
-pub use mutexes::guard_library_locks;
+pub use mutexes::{guard_library_locks, with_guarded_library_locks};
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 

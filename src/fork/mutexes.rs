@@ -9,7 +9,7 @@
 //!
 //! C calls these functions, so nothing here may panic.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -48,7 +48,7 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 static ORPHANED: AtomicPtr<Vec<*mut c_void>> = AtomicPtr::new(null_mut());
 
 thread_local! {
-    static OWN: OnceCell<Arc<ThreadLocks>> = const { OnceCell::new() };
+    static OWN: RefCell<Option<Arc<ThreadLocks>>> = const { RefCell::new(None) };
 }
 
 /// From now on, a fork waits while this thread holds one of a library's locks.
@@ -56,14 +56,28 @@ thread_local! {
 /// The thread must not wait on a library's condition variable, as libzmq's threads do.
 pub fn guard_library_locks() {
     super::register_handlers();
-    OWN.with(|own| {
-        own.get_or_init(|| {
+    OWN.with_borrow_mut(|own| {
+        own.get_or_insert_with(|| {
             let (own, mut threads) = (Arc::default(), lock(&THREADS));
             threads.retain(|thread| thread.strong_count() > 0);
             threads.push(Arc::downgrade(&own));
             own
         });
     });
+}
+
+/// As [`guard_library_locks`], but only during `work`. This is for Python's threads, which may go
+/// on to call libzmq.
+pub fn with_guarded_library_locks<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Arc<ThreadLocks>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            OWN.set(self.0.take());
+        }
+    }
+    let _restore = Restore(OWN.take());
+    guard_library_locks();
+    work()
 }
 
 pub(super) fn before_fork() -> Threads {
@@ -134,7 +148,7 @@ impl ThreadLocks {
 
 /// Does nothing on a thread that is not guarded, or that is ending.
 fn with_own(action: impl FnOnce(&ThreadLocks)) {
-    let _ = OWN.try_with(|own| own.get().map(|own| action(own)));
+    let _ = OWN.try_with(|own| own.try_borrow().map(|own| own.as_deref().map(action)));
 }
 
 fn locking(address: *mut c_void, lock: impl FnOnce() -> c_int) -> c_int {
@@ -200,11 +214,13 @@ mod tests {
         let (locked, is_locked) = mpsc::channel();
         // SAFETY: the mutex is initialised, and its holder unlocks it.
         let holder = thread::spawn(move || unsafe {
-            guard_library_locks();
-            libc::pthread_mutex_lock(&raw mut MUTEX);
-            locked.send(()).unwrap();
-            thread::sleep(Duration::from_millis(100));
-            libc::pthread_mutex_unlock(&raw mut MUTEX);
+            with_guarded_library_locks(|| {
+                libc::pthread_mutex_lock(&raw mut MUTEX);
+                locked.send(()).unwrap();
+                thread::sleep(Duration::from_millis(100));
+                libc::pthread_mutex_unlock(&raw mut MUTEX);
+            });
+            assert!(OWN.with_borrow(Option::is_none));
         });
         is_locked.recv().unwrap();
         // SAFETY: the child has its own copy.

@@ -13,6 +13,7 @@ use super::snapshot::{self, Layout, Snapshot};
 use super::store::{self, Epoch, Store};
 use super::tree::{self, Trees};
 use super::{Error, Result, digest, export, legacy};
+use crate::fork::with_guarded_library_locks;
 use crate::owner::Owner;
 
 /// How often a read starts again because an update has swept its repository away.
@@ -159,9 +160,18 @@ impl View {
     ) -> Result<Option<Snapshot>> {
         let snapshots = self.store.snapshots();
         let obtain = |it: &mut Edition| snapshots.obtain(it, reference, commit, layout).map(Some);
-        Owner::of(self.store.folder())
-            .run(|| self.read(obtain))??
-            .ok_or_else(cleared)
+        self.write_as(Owner::of(self.store.folder()), obtain)
+    }
+
+    /// As [`View::read`], for work that writes a whole tree. It runs without the GIL, so another
+    /// thread may fork while it holds one of libgit2's locks.
+    fn write_as<T: Send>(
+        &mut self,
+        owner: Owner,
+        write: impl FnMut(&mut Edition) -> Result<Option<T>> + Send,
+    ) -> Result<T> {
+        let written = owner.run(|| with_guarded_library_locks(|| self.read(write)))??;
+        written.ok_or_else(cleared)
     }
 
     /// The snapshot that was last served for `reference`. It needs no repository and no free space.
@@ -181,8 +191,7 @@ impl View {
     /// Makes `target` a checkout of `commit`, in one step.
     pub fn export(&mut self, commit: Oid, target: &Path) -> Result<()> {
         let export = |it: &mut Edition| export::export(it, commit, target).map(Some);
-        let owner = Owner::of(target.parent().unwrap_or(target));
-        owner.run(|| self.read(export))??.ok_or_else(cleared)
+        self.write_as(Owner::of(target.parent().unwrap_or(target)), export)
     }
 
     /// Up to `length` bytes of a blob that [`super::Saltenv::find`] has found.

@@ -26,7 +26,7 @@ use super::filters::Rules;
 use super::inventory::{self, Checker, Inventory};
 use super::manifest::{Manifest, RefKind};
 use super::pins::{Pin, Pins};
-use super::tree::{self, Node};
+use super::tree::Node;
 use super::view::Edition;
 use super::{Error, Result, digest, legacy, store};
 
@@ -110,6 +110,7 @@ struct Served {
     /// A hash of the commit and of all else that it was checked out with. While that is the same,
     /// a reader need not walk the tree to learn which snapshot it needs.
     inputs: String,
+    commit: String,
     reference: String,
 }
 
@@ -118,10 +119,11 @@ impl Served {
         let bytes = fs::read(path)?;
         let text = String::from_utf8_lossy(&bytes);
         let lines = text.strip_prefix(SERVED_MARK).unwrap_or_default();
-        Ok(match lines.splitn(3, '\n').collect::<Vec<_>>()[..] {
-            [snapshot, inputs, reference] => Some(Self {
+        Ok(match lines.splitn(4, '\n').collect::<Vec<_>>()[..] {
+            [snapshot, inputs, commit, reference] => Some(Self {
                 snapshot: snapshot.into(),
                 inputs: inputs.into(),
+                commit: commit.into(),
                 reference: reference.into(),
             }),
             _ => None,
@@ -129,8 +131,13 @@ impl Served {
     }
 
     fn write(&self, path: &Path) -> io::Result<()> {
-        let lines = [&*self.snapshot, &self.inputs, &self.reference].join("\n");
+        let lines = [&*self.snapshot, &self.inputs, &self.commit, &self.reference].join("\n");
         store::replace(path, [SERVED_MARK, &lines].concat().as_bytes())
+    }
+
+    /// False for a branch or tag whose name only looks like an id, such as `2024`.
+    fn is_of_commit_id(&self) -> bool {
+        (self.commit).starts_with(&self.reference.to_ascii_lowercase())
     }
 }
 
@@ -193,13 +200,33 @@ impl Snapshots {
         let record = Served {
             snapshot: snapshot.name.clone(),
             inputs,
+            commit: commit.to_string(),
             reference: reference.to_owned(),
         };
-        // If the record cannot be written, the last snapshot stays, and the next reader tries again.
-        if is_latest && record.write(&served).is_ok() {
-            self.remove_unused();
+        if is_latest {
+            self.record(&record, &served, last.as_ref(), layout)?;
         }
         Ok(Some(snapshot))
+    }
+
+    /// Fails only if `last` stays on record as the last good snapshot. A sweep would then remove
+    /// the new one, so serving that now could mean going back to an older commit later.
+    fn record(
+        &self,
+        record: &Served,
+        path: &Path,
+        last: Option<&Served>,
+        layout: &Layout,
+    ) -> io::Result<()> {
+        let is_fallback = |last: &Served| {
+            last.snapshot != record.snapshot && self.reopen(last, path, layout).is_some()
+        };
+        match record.write(path) {
+            Ok(()) => self.remove_unused(),
+            Err(error) if last.is_some_and(is_fallback) => return Err(error),
+            Err(_) => {}
+        }
+        Ok(())
     }
 
     /// The snapshot that was last served for `reference`, if it is intact. This needs no free space.
@@ -221,9 +248,9 @@ impl Snapshots {
             let Ok(served) = Served::read(&path) else {
                 continue;
             };
-            let max_idle = match served.map(|it| it.reference) {
-                Some(it) if commits_named(manifest, &it).next().is_some() => MAX_IDLE,
-                Some(it) if tree::may_be_commit_id(&it) => DAY,
+            let max_idle = match served {
+                Some(it) if commits_named(manifest, &it.reference).next().is_some() => MAX_IDLE,
+                Some(it) if it.is_of_commit_id() => DAY,
                 _ => Duration::ZERO,
             };
             if idle_time(&path) >= max_idle {

@@ -67,8 +67,6 @@ pub struct Batch {
     waiting: VecDeque<(usize, (Arc<Remote>, Occasion))>,
     running: BTreeMap<usize, Running>,
     most_at_once: usize,
-    /// Of the cache that the remotes share. The updates' threads write as this user.
-    owner: Owner,
     sender: Sender<(usize, Report)>,
     reports: Receiver<(usize, Report)>,
 }
@@ -76,9 +74,7 @@ pub struct Batch {
 impl Batch {
     pub fn new(updates: Vec<(Arc<Remote>, Occasion)>, most_at_once: usize) -> Self {
         let (sender, reports) = channel();
-        let first = updates.first();
         Self {
-            owner: first.map_or(Owner::Current, |(remote, _)| Owner::of(remote.folder())),
             waiting: updates.into_iter().enumerate().collect(),
             running: BTreeMap::new(),
             most_at_once: most_at_once.max(1),
@@ -92,11 +88,7 @@ impl Batch {
     }
 
     /// Waits a moment. Returns the updates that ended, each with its place in the batch.
-    pub fn advance(&mut self) -> io::Result<Vec<(usize, Report)>> {
-        self.owner.run(|| self.start_and_watch())
-    }
-
-    fn start_and_watch(&mut self) -> Vec<(usize, Report)> {
+    pub fn advance(&mut self) -> Vec<(usize, Report)> {
         let mut ended = Vec::new();
         while self.running.len() < self.most_at_once
             && let Some((index, (remote, occasion))) = self.waiting.pop_front()
@@ -127,7 +119,7 @@ impl Batch {
         let link = Arc::new(Link::default());
         let (watched, sender) = (Arc::clone(&link), self.sender.clone());
         let updated = Arc::clone(&remote);
-        let thread = background::spawn("hotpath-git", move || {
+        let work = move || {
             fork::guard_library_locks();
             let report = catch_unwind(AssertUnwindSafe(|| update::run(&updated, &why, &watched)));
             let bug = |_| {
@@ -138,7 +130,10 @@ impl Batch {
                 )
             };
             let _ = sender.send((index, report.unwrap_or_else(bug)));
-        })?;
+        };
+        // The new thread goes on writing as the owner, who need not be the same for every remote.
+        let thread =
+            Owner::of(remote.folder()).run(|| background::spawn("hotpath-git", work))??;
         let pace = Pace::new(limit, Instant::now());
         self.running.insert(
             index,
@@ -177,10 +172,11 @@ impl Drop for Batch {
 
 /// For an update that cannot report on itself.
 fn failed(remote: &Remote, link: &Link, error: &Error) -> Report {
+    let change = Owner::of(remote.folder()).run(|| remote.record(link.age(), Some(error)));
     Report {
         outcome: Outcome::Failed(error.to_string()),
         notices: Vec::new(),
-        change: remote.record(link.age(), Some(error)),
+        change: change.ok().flatten(),
         dead_holder: None,
     }
 }

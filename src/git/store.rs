@@ -113,10 +113,14 @@ impl Store {
     }
 
     /// Nothing if there is none, or it is damaged.
+    ///
+    /// One that we may not read counts as damaged, so that the next update replaces it. Under
+    /// release 0.1, root's commands published such files in the cache of a master that is not root.
     pub fn manifest(&self) -> io::Result<Option<Manifest>> {
+        use io::ErrorKind::{NotFound, PermissionDenied};
         match fs::read(&self.manifest) {
             Ok(bytes) => Ok(Manifest::decode(&String::from_utf8_lossy(&bytes))),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -156,7 +160,8 @@ impl Store {
     }
 
     pub fn record_progress(&self) {
-        let _ = fs::write(self.folder.join(PROGRESS), "hotpath-git-progress 1\n");
+        let write = || fs::write(self.folder.join(PROGRESS), "hotpath-git-progress 1\n");
+        let _ = Owner::of(&self.folder).run(write);
     }
 
     /// How long ago a lengthy update last came further.

@@ -413,7 +413,7 @@ impl GitUpdates {
             let batch = batch.as_mut().filter(|batch| !batch.is_done())?;
             Some(batch.advance())
         };
-        let ended = attempt(|| Ok(py.detach(advance).transpose()?))?;
+        let ended = attempt(|| Ok(py.detach(advance)))?;
         Ok(ended.map(|ended| ended.into_iter().map(GitReport::from).collect()))
     }
 

@@ -153,7 +153,8 @@ impl Writer<'_> {
                 let mut options = fs_err::File::options();
                 options.write(true).create_new(true);
                 let mut file = options.mode(mode.cast_unsigned() & 0o777).open(&target)?;
-                file.write_all(&self.filters.apply(&blob, path)?)?;
+                let converted = self.filters.apply(&blob, path)?;
+                file.write_all(converted.as_deref().unwrap_or(blob.content()))?;
                 // On NFS, this is also where a full disk shows.
                 file.set_modified(SystemTime::now() - BACKDATE)?;
             }

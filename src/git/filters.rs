@@ -4,7 +4,6 @@
 //! from a file's folder up to the top of the repository, and on git's config on this host.
 #![allow(unsafe_code)]
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -160,9 +159,11 @@ impl<'a> Filters<'a> {
         Ok(self.repository.find_blob(id)?)
     }
 
-    pub fn apply<'b>(&self, blob: &'b Blob, path: &Path) -> Result<Cow<'b, [u8]>> {
+    /// Returns `None` if no rule applies. The result is libgit2's own buffer, since making a copy
+    /// would abort the process if memory ran out.
+    pub fn apply(&self, blob: &Blob, path: &Path) -> Result<Option<Buf>> {
         if blob.size() == 0 || self.rules.key(path).is_empty() {
-            return Ok(blob.content().into());
+            return Ok(None);
         }
         let name = CString::new(path.as_os_str().as_bytes()).expect("git's names have no NUL");
         // With no flags, attributes apply to binary files too, as in a checkout.
@@ -187,7 +188,7 @@ impl<'a> Filters<'a> {
             let (path, cause) = (path.display(), cause.message());
             return Err(Error::Refused(format!("cannot convert {path}: {cause}")));
         }
-        Ok(out.to_vec().into())
+        Ok(Some(out))
     }
 }
 

@@ -211,7 +211,10 @@ impl Admission {
     /// `running` is how many downloads are running for minions that may be slow.
     pub fn room_for_replies(&self, usage: Usage, running: usize) -> Room {
         let unsent = usage.replies.saturating_sub(usage.kept);
-        if self.committed(usage) >= self.limit.sixteenths(15) {
+        // When queued requests are what fills the memory, only running them frees it.
+        if self.committed(usage) >= self.limit.sixteenths(15)
+            && unsent + running * USUAL_DOWNLOAD >= self.limit.sixteenths(1)
+        {
             return Room::SmallReplies;
         }
         if unsent + running * USUAL_DOWNLOAD < self.limit.sixteenths(3) {
@@ -406,6 +409,20 @@ mod tests {
             [room(3, 0), room(6, 0), room(16, 0)],
             [Room::FastDownloads, Room::Pillars, Room::SmallReplies]
         );
+    }
+
+    #[test]
+    fn queued_requests_that_fill_the_memory_can_start() {
+        let room = |replies| {
+            let usage = Usage {
+                requests: LIMIT.0,
+                replies,
+                kept: 0,
+            };
+            Admission::new(LIMIT).room_for_replies(usage, 0)
+        };
+        assert_eq!([room(0), room(SMALL)], [Room::All; 2]);
+        assert_eq!(room(LIMIT.sixteenths(1)), Room::SmallReplies);
     }
 
     proptest! {

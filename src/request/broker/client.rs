@@ -73,6 +73,8 @@ pub struct Client {
     must_speak: Option<(Instant, Duration)>,
     progress: usize,
     progress_since: Instant,
+    /// What the kernel had yet to send, when it was last asked since the last progress.
+    unsent_in_kernel: Option<usize>,
 }
 
 impl fmt::Display for Client {
@@ -102,6 +104,7 @@ impl Client {
             must_speak: None,
             progress: 0,
             progress_since: now,
+            unsent_in_kernel: None,
         }
     }
 
@@ -188,8 +191,34 @@ impl Client {
         }
     }
 
+    /// Counts it as progress if the client takes bytes from the kernel. Call it on each tick.
+    ///
+    /// The kernel asks for more only once a third of its buffer has gone, which can take a slow
+    /// reader minutes. Returns whether there was progress.
+    pub fn check_reading(&mut self, now: Instant) -> bool {
+        // The kernel is asked only about the clients that will soon count as stalled.
+        let is_late = now - self.progress_since >= self.patience() / 4;
+        if self.connection.outbox_len() == 0 || !is_late {
+            return false;
+        }
+        let unsent = self.connection.unsent_in_kernel();
+        let has_read = (self.unsent_in_kernel.replace(unsent)).is_some_and(|last| unsent < last);
+        if has_read {
+            self.restart_progress(now);
+        }
+        has_read
+    }
+
+    fn patience(&self) -> Duration {
+        match self.standing {
+            Standing::SignedIn => SIGNED_IN_STALL_TIMEOUT,
+            Standing::New | Standing::Unverified => STALL_TIMEOUT,
+        }
+    }
+
     fn restart_progress(&mut self, now: Instant) {
         (self.progress, self.progress_since) = (0, now);
+        self.unsent_in_kernel = None;
     }
 
     /// Answers a ping, whose `ttl` says how long its sender may now be silent.
@@ -241,11 +270,7 @@ impl Client {
 
     /// Whether it has made no progress for a while, and not because of the broker.
     pub fn is_stalled(&self, now: Instant) -> bool {
-        let timeout = match self.standing {
-            Standing::SignedIn => SIGNED_IN_STALL_TIMEOUT,
-            Standing::New | Standing::Unverified => STALL_TIMEOUT,
-        };
-        if now - self.progress_since < timeout {
+        if now - self.progress_since < self.patience() {
             false
         } else if self.connection.outbox_len() > 0 {
             !self.connection.waits_for_disk()
@@ -272,6 +297,8 @@ impl Client {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::net::{TcpListener, TcpStream};
     use std::os::unix::net::UnixStream;
 
     use super::*;
@@ -332,6 +359,31 @@ mod tests {
         reader.push_reply(now, &store, zmtp::DELIMITER, Body::of(&vec![0; 1 << 20]));
         reader.connection.flush().unwrap();
         assert!(!reader.check_silence(now + 1000 * SECOND));
+    }
+
+    #[test]
+    fn a_client_that_reads_from_the_kernels_buffer_has_not_stalled() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (ours, _) = listener.accept().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (now, store) = (
+            Instant::now(),
+            Store::start(usize::MAX, Vec::new(), 0).unwrap(),
+        );
+        let mut reader = Client::new(now, Connection::new(ours.into(), 0, Role::Router), None);
+        reader.push_reply(now, &store, zmtp::DELIMITER, Body::of(&vec![0; 64 << 20]));
+        while reader.connection.flush().unwrap() > 0 {}
+
+        let later = now + STALL_TIMEOUT;
+        assert!(!reader.check_reading(later) && reader.is_stalled(later));
+        let unsent = reader.connection.unsent_in_kernel();
+        peer.set_read_timeout(Some(60 * SECOND)).unwrap();
+        while reader.connection.unsent_in_kernel() >= unsent {
+            peer.read_exact(&mut [0; 1024]).unwrap();
+        }
+        assert!(reader.check_reading(later) && !reader.is_stalled(later));
+        assert!(reader.is_stalled(later + STALL_TIMEOUT));
     }
 
     /// The second at which an upload first counts as stalled, given its bytes in each second.

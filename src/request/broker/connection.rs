@@ -96,7 +96,11 @@ impl Connection {
 
     /// Whether the peer has yet to make room for what we have to send.
     pub fn is_backed_up(&self) -> bool {
-        !self.outbox.is_empty() || socket::has_unsent_bytes(&self.socket)
+        !self.outbox.is_empty() || self.unsent_in_kernel() > 0
+    }
+
+    pub fn unsent_in_kernel(&self) -> usize {
+        socket::unsent_bytes(&self.socket)
     }
 
     /// Whether the next bytes to send are being read from disk.

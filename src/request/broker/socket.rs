@@ -26,11 +26,11 @@ pub fn send(socket: &OwnedFd, first: &[u8], second: &[u8]) -> io::Result<usize> 
     }
 }
 
-/// Whether the kernel holds bytes that the peer has had no room for yet.
+/// How many bytes the kernel holds that the peer has had no room for yet.
 #[allow(unsafe_code)]
-pub fn has_unsent_bytes(socket: &OwnedFd) -> bool {
+pub fn unsent_bytes(socket: &OwnedFd) -> usize {
     let mut count: libc::c_int = 0;
     // SAFETY: the kernel writes one int, or fails and leaves it zero.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut count) };
-    count > 0
+    count.try_into().unwrap_or(0)
 }

@@ -13,7 +13,8 @@ const WORTH_FREEING: usize = 1024;
 
 #[derive(Clone, Copy)]
 enum Due {
-    Ping,
+    /// A ping has been queued, or the client's deadlines have moved.
+    Update,
     Silent,
     Fault(&'static str),
 }
@@ -26,7 +27,9 @@ impl Broker {
         for (&id, client) in &mut self.clients {
             let is_oversized =
                 (client.connection.incoming.as_ref()).is_some_and(|it| it.size > largest);
-            if client.is_late_with_handshake(now) {
+            if client.check_reading(now) {
+                due.push((id, Due::Update));
+            } else if client.is_late_with_handshake(now) {
                 due.push((id, Due::Fault("its handshake never ended")));
             } else if is_oversized && client.is_stalled(now) {
                 due.push((id, Due::Fault("its oversized request stalled")));
@@ -36,7 +39,7 @@ impl Broker {
                 .heartbeat
                 .is_some_and(|heartbeat| client.ping(now, heartbeat))
             {
-                due.push((id, Due::Ping));
+                due.push((id, Due::Update));
             }
         }
         for (id, what) in due {
@@ -44,7 +47,7 @@ impl Broker {
                 if let Due::Fault(cause) = what {
                     broker.turn_away(client, Topic::BadPeer, cause);
                 }
-                matches!(what, Due::Ping)
+                matches!(what, Due::Update)
             });
         }
     }

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::PyDict;
 
 use super::errors::guarded;
+use super::objects::{self, OutOfMemory};
 use crate::fork::lock;
 use crate::request::broker::{
     self, Broker, Cipher, Endpoint, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
@@ -86,20 +87,27 @@ struct Callee {
 
 impl Callee {
     fn ask<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<Option<T>>) -> Option<T> {
-        Python::attach(|py| call(self.object.bind(py))).unwrap_or_else(|error| {
-            lock(&self.raised).get_or_insert(error);
-            None
+        Python::attach(|py| {
+            call(self.object.bind(py)).unwrap_or_else(|error| {
+                // A lack of memory only leaves one request unread.
+                if !error.is_instance_of::<PyMemoryError>(py) {
+                    lock(&self.raised).get_or_insert(error);
+                }
+                None
+            })
         })
     }
 }
 
 fn to_bytes(value: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
-    Ok(value.extract::<Option<&[u8]>>()?.map(<[u8]>::to_vec))
+    let copy = (value.extract::<Option<&[u8]>>()?).map(|bytes| broker::try_concat(&[bytes]));
+    Ok(copy.transpose().map_err(OutOfMemory::from)?)
 }
 
 impl Keys for Callee {
     fn decrypt(&self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>> {
         self.ask(|keys| {
+            let ciphertext = objects::bytes(keys.py(), ciphertext)?;
             to_bytes(&keys.call_method1(intern!(keys.py(), "decrypt"), (minion, ciphertext))?)
         })
     }
@@ -121,7 +129,10 @@ impl Cipher for Callee {
     }
 
     fn update(&mut self, piece: &[u8]) {
-        self.ask(|cipher| cipher.call_method1("update", (piece,)).map(|_| Some(())));
+        self.ask(|cipher| {
+            let piece = objects::bytes(cipher.py(), piece)?;
+            cipher.call_method1("update", (piece,)).map(|_| Some(()))
+        });
     }
 
     fn verify(&mut self, signature: &[u8]) -> bool {
@@ -129,7 +140,10 @@ impl Cipher for Callee {
     }
 
     fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>> {
-        self.ask(|cipher| to_bytes(&cipher.call_method1("decrypt_blocks", (blocks,))?))
+        self.ask(|cipher| {
+            let blocks = objects::bytes(cipher.py(), blocks)?;
+            to_bytes(&cipher.call_method1("decrypt_blocks", (blocks,))?)
+        })
     }
 }
 
@@ -212,12 +226,22 @@ impl WorkerLink {
     fn receive<'py>(
         &mut self,
         py: Python<'py>,
-    ) -> PyResult<Option<(Bound<'py, PyBytes>, bool, f64)>> {
+    ) -> PyResult<Option<(Bound<'py, PyAny>, bool, f64)>> {
         guarded(|| {
-            Ok(self.0.receive()?.map(|(request, briefing)| {
-                let excused = briefing.excused.as_secs_f64();
-                (PyBytes::new(py, &request), briefing.is_signed_in, excused)
-            }))
+            let Some(request) = self.0.receive()? else {
+                return Ok(None);
+            };
+            let Some(bytes) = (request.bytes).and_then(|bytes| objects::bytes(py, &bytes).ok())
+            else {
+                // The broker sends this worker nothing more until it has an answer.
+                self.reply(py, broker::WORKER_FAILED, false)?;
+                return Err(PyMemoryError::new_err(format!(
+                    "a worker has no memory for a request of {} bytes",
+                    request.size
+                )));
+            };
+            let excused = request.briefing.excused.as_secs_f64();
+            Ok(Some((bytes, request.briefing.is_signed_in, excused)))
         })
     }
 

@@ -3,13 +3,13 @@
 //! A body grows at its end, in memory. The store's writer moves its start to disk. Once it is being
 //! sent to its last reader, the part that has gone is dropped.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, TryReserveError, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::memory::{Charge, Meter};
+use super::memory::{Charge, Meter, try_concat};
 use super::spool::{SLOT_SIZE, Slot, Spool};
 use crate::fork::lock;
 
@@ -112,6 +112,15 @@ impl Body {
         }))
     }
 
+    /// Makes `bytes`, which are few, all of a body that was empty.
+    pub fn filled_with(self, bytes: &[u8]) -> Self {
+        let mut parts = lock(&self.0.parts);
+        parts.len = bytes.len();
+        parts.chunks.push_back(self.chunk(0, bytes.to_vec()));
+        drop(parts);
+        self
+    }
+
     pub fn len(&self) -> usize {
         lock(&self.0.parts).len
     }
@@ -126,22 +135,25 @@ impl Body {
         !lock(&self.0.parts).extents.is_empty()
     }
 
-    pub fn append(&self, bytes: &[u8]) {
+    /// After an error, the body lacks some of `bytes`.
+    pub fn append(&self, bytes: &[u8]) -> Result<(), TryReserveError> {
         let parts = &mut *lock(&self.0.parts);
         for piece in bytes.chunks(SLOT_SIZE) {
             // Otherwise a peer that sends single bytes would cost a chunk for each.
             let last = (parts.chunks.back_mut().and_then(Arc::get_mut))
                 .filter(|last| last.bytes.len() < MIN_SPOOLED);
             if let Some(last) = last {
-                last.bytes.reserve_exact(piece.len());
+                last.bytes.try_reserve_exact(piece.len())?;
                 last.bytes.extend(piece);
                 last.charge.add(piece.len());
             } else {
-                (parts.chunks).push_back(self.chunk(parts.len, piece.to_vec()));
+                parts.chunks.try_reserve(1)?;
+                (parts.chunks).push_back(self.chunk(parts.len, try_concat(&[piece])?));
             }
             parts.len += piece.len();
         }
         self.update_queue(parts);
+        Ok(())
     }
 
     /// The chunk that has the byte at `offset`, if that is in memory.
@@ -175,7 +187,9 @@ impl Body {
         };
         let last = extents.last().ok_or(io::ErrorKind::UnexpectedEof)?;
         let end = last.range.end.min(offset + size);
-        let mut bytes = vec![0; end - offset];
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(end - offset)?;
+        bytes.resize(end - offset, 0);
         for Extent { range, slot } in &extents {
             let (from, to) = (range.start.max(offset), range.end.min(end));
             slot.read(from - range.start, &mut bytes[from - offset..to - offset])?;
@@ -194,9 +208,10 @@ impl Body {
             let chunks: Vec<_> = parts.chunks.iter().take_while(is_wanted).cloned().collect();
             (chunks, parts.extents.back().cloned())
         };
-        let bytes = (chunks.iter().map(|chunk| &chunk.bytes[..]))
-            .collect::<Vec<_>>()
-            .concat();
+        let pieces: Vec<_> = chunks.iter().map(|chunk| &chunk.bytes[..]).collect();
+        let Ok(bytes) = try_concat(&pieces).map_err(|error| report(error.into())) else {
+            return false;
+        };
         let (mut rest, mut end) = (&bytes[..], chunks[0].start);
 
         // The last slot is filled first. If that fails, a new slot in another folder may do.
@@ -254,7 +269,7 @@ impl Body {
     #[cfg(test)]
     pub fn of(bytes: &[u8]) -> Self {
         let body = Self::new(&Meter::default(), &Arc::default());
-        body.append(bytes);
+        body.append(bytes).unwrap();
         body
     }
 }
@@ -285,7 +300,7 @@ mod tests {
                     0 | 1 => {
                         let mut bytes = vec![0; size];
                         random.fill(&mut bytes);
-                        body.append(&bytes);
+                        body.append(&bytes).unwrap();
                         model.extend(bytes);
                     }
                     2 => _ = queue.oldest().map(|oldest| oldest.spool(&mut spool, drop)),
@@ -312,7 +327,7 @@ mod tests {
         let mut spool = Spool::new(vec![folder.path().into()], usize::MAX, disk.clone());
         let body = Body::new(&memory, &queue);
         for _ in 0..2 * SLOT_SIZE {
-            body.append(b"x");
+            body.append(b"x").unwrap();
             queue.oldest().map(|oldest| oldest.spool(&mut spool, drop));
             assert!(memory.get() < 2 * MIN_SPOOLED);
         }

@@ -1,6 +1,6 @@
 //! A non-blocking socket, with the message that is coming in and those that wait to go out.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::task::Poll;
@@ -28,6 +28,8 @@ pub struct Incoming {
     pub since: Instant,
     /// Made when its first byte comes.
     pub body: Option<Body>,
+    /// Its bytes are thrown away as they come.
+    pub is_discarded: bool,
 }
 
 impl Incoming {
@@ -38,7 +40,22 @@ impl Incoming {
             received: 0,
             since: now,
             body: None,
+            is_discarded: false,
         }
+    }
+
+    /// Takes its next bytes. If there is no memory for them, the whole message is discarded.
+    pub fn take_in(
+        &mut self,
+        input: &[u8],
+        new_body: impl FnOnce() -> Body,
+    ) -> Result<(), TryReserveError> {
+        self.received += input.len();
+        if self.is_discarded {
+            return Ok(());
+        }
+        let appended = self.body.get_or_insert_with(new_body).append(input);
+        appended.inspect_err(|_| (self.body, self.is_discarded) = (None, true))
     }
 
     pub fn missing(&self) -> usize {

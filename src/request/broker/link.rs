@@ -18,6 +18,9 @@ use crate::fork::PrivateFd;
 /// The envelope of a reply that is a pillar without errors.
 pub(super) const RENDERED: &[u8] = b"\x01\x08rendered\x01\x00";
 
+/// What Salt answers when a worker's handler fails. Without an answer some clients hang for good.
+pub const WORKER_FAILED: &[u8] = b"\xda\x00\x26Some exception handling minion payload";
+
 const SEND_WAIT: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 100_000_000,
@@ -55,10 +58,12 @@ impl Briefing {
 }
 
 #[derive(Debug)]
-struct Request {
-    briefing: Briefing,
-    size: usize,
-    bytes: Vec<u8>,
+pub struct Request {
+    pub briefing: Briefing,
+    pub size: usize,
+    /// `None` if there was no memory for them. The request needs an answer all the same.
+    pub bytes: Option<Vec<u8>>,
+    received: usize,
 }
 
 #[derive(Debug)]
@@ -94,7 +99,7 @@ impl WorkerLink {
     /// The next request, if all of it has come.
     ///
     /// An error means that the broker has gone.
-    pub fn receive(&mut self) -> io::Result<Option<(Vec<u8>, Briefing)>> {
+    pub fn receive(&mut self) -> io::Result<Option<Request>> {
         loop {
             let mut input = socket::receive(&self.socket, &mut self.buffer)?;
             if input.is_empty() {
@@ -105,21 +110,25 @@ impl WorkerLink {
             {
                 if let Event::Message { envelope, size } = event {
                     let mut bytes = Vec::new();
-                    bytes.try_reserve_exact(size)?;
+                    let bytes = bytes.try_reserve_exact(size).is_ok().then_some(bytes);
                     let briefing = Briefing::from_envelope(&envelope).unwrap_or_default();
                     self.request = Some(Request {
                         briefing,
                         size,
                         bytes,
+                        received: 0,
                     });
                 }
             }
             // The broker sends nothing more until it has the reply.
             if let Some(request) = &mut self.request {
-                request.bytes.extend(input);
+                request.received += input.len();
+                if let Some(bytes) = &mut request.bytes {
+                    bytes.extend(input);
+                }
             }
-            if let Some(request) = self.request.take_if(|it| it.bytes.len() >= it.size) {
-                return Ok(Some((request.bytes, request.briefing)));
+            if let Some(request) = self.request.take_if(|it| it.received >= it.size) {
+                return Ok(Some(request));
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Counts the memory that requests and replies take.
 
+use std::collections::TryReserveError;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -37,6 +38,16 @@ impl Drop for Charge {
     fn drop(&mut self) {
         self.meter.0.fetch_sub(self.size, Ordering::Relaxed);
     }
+}
+
+/// Joins `pieces`. Where `concat` would abort for lack of memory, this fails.
+pub fn try_concat(pieces: &[&[u8]]) -> Result<Vec<u8>, TryReserveError> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(pieces.iter().map(|piece| piece.len()).sum())?;
+    for piece in pieces {
+        bytes.extend_from_slice(piece);
+    }
+    Ok(bytes)
 }
 
 /// Gives freed memory back to the kernel, which glibc does not do for the middle of its heap.

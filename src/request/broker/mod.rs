@@ -43,7 +43,8 @@ mod zmtp;
 pub use client::Heartbeat;
 pub use endpoint::Endpoint;
 pub use label::{Cipher, Keys, Routes, Stamp};
-pub use link::{Briefing, WorkerLink};
+pub use link::{Briefing, WORKER_FAILED, WorkerLink};
+pub use memory::try_concat;
 pub use server::{Broker, Settings};
 pub use statistics::Statistics;
 

@@ -58,13 +58,12 @@ impl Source for Cursor {
 
     async fn read(&mut self, range: Range<usize>) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
+        (bytes.try_reserve_exact(range.len())).map_err(|_| Error::Unreadable)?;
         while bytes.len() < range.len() {
             let copy_next = poll_fn(|_| {
                 let missing = range.len() - bytes.len();
-                (self.poll_at(range.end - missing, missing)).map_ok(|next| {
-                    bytes.reserve_exact(missing);
-                    bytes.extend(&next[..next.len().min(missing)]);
-                })
+                (self.poll_at(range.end - missing, missing))
+                    .map_ok(|next| bytes.extend(&next[..next.len().min(missing)]))
             });
             copy_next.await?;
         }

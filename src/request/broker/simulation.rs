@@ -77,7 +77,7 @@ impl Master {
                 }),
         };
         let body = Body::of(&request.to_be_bytes());
-        body.append(&vec![0; self.padding]);
+        body.append(&vec![0; self.padding]).unwrap();
         !self.scheduler.has_room_for(&label, &body)
             || self
                 .scheduler

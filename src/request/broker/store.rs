@@ -136,10 +136,13 @@ impl Store {
         Body::new(&self.shared.requests, &self.shared.queue)
     }
 
-    pub fn new_reply(&self, bytes: &[u8]) -> Body {
-        let body = Body::new(&self.shared.replies, &self.shared.queue);
-        body.append(bytes);
-        body
+    pub fn new_reply(&self) -> Body {
+        Body::new(&self.shared.replies, &self.shared.queue)
+    }
+
+    /// A reply that the broker gives itself.
+    pub fn short_reply(&self, bytes: &[u8]) -> Body {
+        self.new_reply().filled_with(bytes)
     }
 
     pub fn request_cursor(&self, body: Body, peer: PeerId) -> Cursor {

@@ -128,7 +128,7 @@ impl Broker {
             }
             if let Some(request) = client.connection.incoming.take_if(|it| it.missing() == 0) {
                 self.admission.forget(id);
-                if request.size <= self.limit.largest_request() {
+                if !request.is_discarded {
                     self.start_label(id, client, request);
                 }
                 break;
@@ -141,7 +141,7 @@ impl Broker {
     /// Whether there is memory for a client's next bytes. If not, it is left to wait for some.
     fn admit(&mut self, id: PeerId, client: &Client) -> bool {
         let incoming = client.connection.incoming.as_ref();
-        let Some(request) = incoming.filter(|it| it.size <= self.limit.largest_request()) else {
+        let Some(request) = incoming.filter(|it| !it.is_discarded) else {
             return true;
         };
         let upload = Upload {
@@ -162,12 +162,16 @@ impl Broker {
     }
 
     fn take_body(&mut self, id: PeerId, client: &mut Client, input: &[u8]) {
-        if let Some(request) = &mut client.connection.incoming {
-            request.received += input.len();
-            // A request that is too large has been refused, and its bytes are thrown away.
-            if request.size <= self.limit.largest_request() {
-                (request.body.get_or_insert_with(|| self.store.new_request())).append(input);
-            }
+        if let Some(request) = &mut client.connection.incoming
+            && request.take_in(input, || self.store.new_request()).is_err()
+        {
+            let (size, envelope) = (request.size, mem::take(&mut request.envelope));
+            let cause = format!(
+                "it has {size} bytes, and the system has no memory for them. Lower \
+                 hotpath_broker_memory_mb"
+            );
+            self.admission.forget(id);
+            self.refuse_oversized(client, &envelope, &cause);
         }
         self.admission.note_read(id, input.len());
         client.note_received(self.now, input.len());
@@ -183,10 +187,17 @@ impl Broker {
                 }
                 Event::Ping { ttl, context } => client.pong(self.now, ttl, &context),
                 Event::Message { envelope, size } => {
-                    if size > self.limit.largest_request() {
-                        self.refuse_oversized(client, &envelope, size);
+                    let mut request = Incoming::new(self.now, envelope, size);
+                    let limit = self.limit.largest_request();
+                    if size > limit {
+                        let cause = format!(
+                            "it has {size} bytes, and the limit is {limit}, half of \
+                             hotpath_broker_memory_mb"
+                        );
+                        self.refuse_oversized(client, &request.envelope, &cause);
+                        request.is_discarded = true;
                     }
-                    client.begin_request(Incoming::new(self.now, envelope, size));
+                    client.begin_request(request);
                 }
             }
         }
@@ -220,16 +231,12 @@ impl Broker {
         }
     }
 
-    fn refuse_oversized(&mut self, client: &mut Client, envelope: &[u8], size: usize) {
-        let limit = self.limit.largest_request();
-        let cause = format!(
-            "it has {size} bytes, and the limit is {limit}, half of hotpath_broker_memory_mb"
-        );
+    fn refuse_oversized(&mut self, client: &mut Client, envelope: &[u8], cause: &str) {
         self.warn(
             Topic::TooLarge,
             format!("refused a request from {client}: {cause}"),
         );
-        let reply = self.store.new_reply(&refusal(&cause));
+        let reply = self.store.short_reply(&refusal(cause));
         client.push_reply(self.now, &self.store, envelope, reply);
     }
 

@@ -22,11 +22,11 @@ enum Due {
 impl Broker {
     /// Sends the pings that are due, and closes clients that have missed a deadline.
     pub(super) fn check_deadlines(&mut self) {
-        let (now, largest) = (self.now, self.limit.largest_request());
+        let now = self.now;
         let mut due = Vec::new();
         for (&id, client) in &mut self.clients {
             let is_oversized =
-                (client.connection.incoming.as_ref()).is_some_and(|it| it.size > largest);
+                (client.connection.incoming.as_ref()).is_some_and(|it| it.is_discarded);
             if client.check_reading(now) {
                 due.push((id, Due::Update));
             } else if client.is_late_with_handshake(now) {

@@ -13,6 +13,7 @@ use crate::request::broker::client::{Client, Standing};
 use crate::request::broker::connection::Incoming;
 use crate::request::broker::label::{Kind, Label};
 use crate::request::broker::labelling::Labelling;
+use crate::request::broker::link::WORKER_FAILED;
 use crate::request::broker::notices::Topic;
 use crate::request::broker::rota::Ticket;
 use crate::request::broker::scan::Error;
@@ -110,7 +111,7 @@ impl Broker {
                     self.now,
                     &self.store,
                     &envelope,
-                    self.store.new_reply(&reply),
+                    self.store.short_reply(&reply),
                 );
             }
         }
@@ -134,7 +135,7 @@ impl Broker {
             Ok(_) => (Topic::Unverified, CROWDED.into(), refusal(CROWDED)),
             Err(Error::Disk(error)) => {
                 let cause = format!("it cannot be read back from disk: {error}");
-                (Topic::Spool, cause, super::workers::WORKER_FAILED.into())
+                (Topic::Spool, cause, WORKER_FAILED.into())
             }
             Err(error) => (Topic::Garbage, error.to_string(), NOT_DECODED.into()),
         };

@@ -12,13 +12,10 @@ use crate::request::broker::admission::Room;
 use crate::request::broker::body::Body;
 use crate::request::broker::connection::{Incoming, SendError};
 use crate::request::broker::label::{self, Kind};
-use crate::request::broker::link::RENDERED;
+use crate::request::broker::link::{RENDERED, WORKER_FAILED};
 use crate::request::broker::notices::Topic;
 use crate::request::broker::scheduler::Finished;
 use crate::request::broker::zmtp::{self, Event};
-
-/// What Salt answers when a worker's handler fails. Without an answer some clients hang for good.
-pub(super) const WORKER_FAILED: &[u8] = b"\xda\x00\x26Some exception handling minion payload";
 
 /// This much of a reply is always read at once. It is more than a file's chunk.
 const NEVER_PAUSED: usize = 2 << 20;
@@ -60,7 +57,7 @@ impl Broker {
                 askers
             }
         };
-        self.deliver(askers, self.store.new_reply(WORKER_FAILED), None);
+        self.deliver(askers, self.store.short_reply(WORKER_FAILED), None);
     }
 
     fn flush_worker(&mut self, id: PeerId, worker: &mut Worker) -> Result<(), SendError> {
@@ -91,8 +88,12 @@ impl Broker {
             }
             let is_body = connection.incoming.is_some();
             if let Some(reply) = &mut connection.incoming {
-                reply.received += input.len();
-                (reply.body.get_or_insert_with(|| self.store.new_reply(&[]))).append(input);
+                if reply.take_in(input, || self.store.new_reply()).is_err() {
+                    let size = reply.size;
+                    let message =
+                        format!("dropped a reply of {size} bytes: the system has no memory for it");
+                    self.warn(Topic::TooLarge, message);
+                }
             } else {
                 match connection
                     .decoder
@@ -110,8 +111,14 @@ impl Broker {
                 }
             }
             if let Some(reply) = connection.incoming.take_if(|reply| reply.missing() == 0) {
-                let body = reply.body.unwrap_or_else(|| self.store.new_reply(&[]));
-                self.finish(id, body, reply.envelope == RENDERED);
+                if reply.is_discarded {
+                    if let Some(job) = self.scheduler.finish(self.now, id, None) {
+                        self.deliver(job.askers, self.store.short_reply(WORKER_FAILED), None);
+                    }
+                } else {
+                    let body = reply.body.unwrap_or_else(|| self.store.new_reply());
+                    self.finish(id, body, reply.envelope == RENDERED);
+                }
             }
             if is_body {
                 break;

@@ -14,9 +14,14 @@ BENCH ?=
 SOAK_MINUTES ?= 30
 SOAK_SEED ?=
 SOAK_SALT ?= 3008
+# A release of Salt, or a series for its newest, such as: make audit-salt SALT=3008.8 ACCEPT=1
+SALT ?=
+ACCEPT ?=
 
 BUILD := $(CURDIR)/.build
 ENVS ?= $(BUILD)/envs
+# The sources of Salt's releases, for `make audit-salt` and `make sweep`.
+RELEASES ?= $(BUILD)/releases
 TOOLS := $(ENVS)/tools
 # Like onedir's extras folder: a plain folder on sys.path. One abi3 build serves every Python.
 EXTRAS := $(BUILD)/extras
@@ -39,6 +44,7 @@ unexport PYTHONDONTWRITEBYTECODE
 pytest = PYTHONPATH=$1 PYTHONPYCACHEPREFIX=$(BUILD)/bytecode $(ENVS)/$2/bin/python -m pytest
 
 .PHONY: test demo bench soak lint format wheel extras debug system system-for-tests
+.PHONY: audit-salt sweep
 .PHONY: beside-the-wheel cargo-test debug-test pytest mixed-test install-test soak-test
 
 # The builds come first, so that no daemon under test waits for them. Of the suites, those that
@@ -103,6 +109,16 @@ soak-test: soak-test-3006.6 soak-test-3008
 
 soak-test-%: extras $(ENVS)/%/.done
 	PYTHONPATH=$(EXTRAS) exec $(ENVS)/$*/bin/python -m tests.soak --minutes=2 --seed=1
+
+audit-salt: $(TOOLS)/.done
+	@test -n "$(SALT)" || { echo "Name a release: make audit-salt SALT=3008.8" >&2; exit 2; }
+	@PYTHONPATH=python python -B -m ci.audit_salt $(SALT) --releases=$(RELEASES) \
+		$(if $(filter-out 0 no false,$(ACCEPT)),--accept)
+
+# With no SALT, on releases that together have every reviewed variant of Salt's code.
+sweep: extras $(ENVS)/3006.6/.done $(ENVS)/3006/.done $(ENVS)/3007/.done $(ENVS)/3008/.done
+	@PYTHONPATH=$(EXTRAS) PYTHONPYCACHEPREFIX=$(BUILD)/bytecode python -m ci.sweep $(SALT) \
+		--releases=$(RELEASES) --envs=$(ENVS)
 
 system:
 	@ci/check-system

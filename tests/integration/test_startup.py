@@ -22,7 +22,7 @@ def package(name, *modules):
 #: Salts differ in what they import, so a minion may have only some of these.
 HOOKS = package(
     "_hooks",
-    *("_imports", "_shape", "daemons", "codec", "payload_shape"),
+    *("_imports", "_seams", "_shape", "daemons", "codec", "payload_shape"),
     *("beacon_changes", "beacon_minion", "beacon_names", "beacon_ticks"),
     *("connect_master", "request_client", "sign_in_race", "zeromq_clients"),
     *("git_commit_saltenv", "git_fetches", "git_file_client", "git_locks"),
@@ -35,6 +35,7 @@ ALWAYS = {
 }
 PARTS = {
     *("_native", "_codec"),
+    *package("_review", "verdict"),
     *package("_beacons", "base", "inotify", "inotify_config", "quoting", "roster", "uplink"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }

@@ -1,0 +1,200 @@
+"""Shows how a release of Salt differs from the reviewed ones, in the code that our seams declare.
+
+The exit status is 1 if it has unreviewed code and --accept is not given.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import difflib
+import functools
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ci import salt_releases
+from ci.salt_releases import order
+from saltext.hotpath import _review
+from saltext.hotpath._hooks._seams import SEAMS
+from saltext.hotpath._review import Declared, fingerprint
+
+DECLARED = _review.declared(SEAMS)
+
+
+class Record:
+    """``reviewed.json``. It names the releases that have each fingerprint, as in ``3006.0-7``."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored = json.loads(path.read_text())
+        self.releases = _expand(stored["releases"])
+        self.modules: dict[str, Any] = stored["modules"]
+
+    def variants(self) -> list[set[str]]:
+        """Return, for each variant of each definition, the releases that have it."""
+        return [
+            set(_expand(releases))
+            for module in self.modules.values()
+            for variants in module["definitions"].values()
+            for digest, releases in variants.items()
+            if digest != fingerprint.ABSENT
+        ]
+
+    def has(self, module: str, name: str, digest: str) -> bool:
+        return digest in self.modules.get(module, {}).get("definitions", {}).get(name, ())
+
+    def nearest(self, release: str) -> str:
+        """Return the reviewed release before `release`, in its own series if there is one."""
+        others = [it for it in self.releases if it != release]
+        earlier = [it for it in others if order(it) < order(release)]
+        return earlier[-1] if earlier else others[0]
+
+    def add(self, release: Release) -> None:
+        def note(table: dict[str, str], key: str) -> None:
+            table[key] = _compress([*_expand(table.get(key, "")), release.name])
+
+        self.releases = sorted({*self.releases, release.name}, key=order)
+        for names in DECLARED:
+            module = self.modules.setdefault(names.module, {"files": {}, "definitions": {}})
+            if source := release.source(names.module):
+                note(module["files"], _review.file_hash(source))
+            for name, digest in release.fingerprints(names).items():
+                note(module["definitions"].setdefault(name, {}), digest)
+
+    def save(self) -> None:
+        stored = {"format": _review.FORMAT, "releases": _compress(self.releases)}
+        text = json.dumps({**stored, "modules": self.modules}, indent=1, sort_keys=True)
+        self.path.write_text(f"{text}\n")
+
+
+class Release:
+    def __init__(self, wanted: str, folder: Path) -> None:
+        self.name = salt_releases.fetch(wanted, folder)
+        self._package = str(folder / self.name / "salt")
+
+    def source(self, module: str) -> bytes:
+        path = _review.source_path([self._package], module)
+        return Path(path).read_bytes() if path else b""
+
+    def fingerprints(self, names: Declared) -> dict[str, str]:
+        return _fingerprints(self.source(names.module), names)
+
+    def lines(self, module: str, name: str) -> list[str]:
+        """Return a definition as Python prints it, without comments."""
+        statements = _definitions(self.source(module)).get(name, [])
+        return [line for it in statements for line in ast.unparse(it).splitlines()]
+
+
+_definitions = functools.lru_cache(2)(fingerprint.definitions)
+
+
+@functools.cache
+def _fingerprints(source: bytes, names: Declared) -> dict[str, str]:
+    return fingerprint.select(_definitions(source), names.patterns)
+
+
+def _expand(ranges: str) -> list[str]:
+    releases = []
+    for item in ranges.split():
+        first, _, last = item.partition("-")
+        series, start = order(first)
+        releases += [f"{series}.{it}" for it in range(start, int(last or start) + 1)]
+    return releases
+
+
+def _compress(releases: list[str]) -> str:
+    numbered = enumerate(sorted(set(map(order, releases))))
+    items = []
+    for _, run in itertools.groupby(numbered, lambda it: (it[1][0], it[1][1] - it[0])):
+        (series, first), *rest = (number for _, number in run)
+        items.append(f"{series}.{first}-{rest[-1][1]}" if rest else f"{series}.{first}")
+    return " ".join(items)
+
+
+def _unreviewed(release: Release, record: Record) -> Iterator[tuple[Declared, str]]:
+    for names in DECLARED:
+        for name, digest in sorted(release.fingerprints(names).items()):
+            if not record.has(names.module, name, digest):
+                yield names, name
+
+
+def _heading(names: Declared, name: str) -> str:
+    def declares(part: str) -> bool:
+        patterns = {name, f"{name.partition('.')[0]}.*", "*"}
+        own = _review.declared(seam for seam in SEAMS if seam.part == part)
+        return any(it.module == names.module and it.patterns & patterns for it in own)
+
+    parts = " and ".join(filter(declares, sorted({seam.part for seam in SEAMS})))
+    effect = "CHECKS INPUT: the part stands down" if names.is_check(name) else "a warning"
+    return f"== {names.module}.{name} ({parts}; until it is accepted, {effect})"
+
+
+def audit(wanted: str, record: Record, folder: Path, *, accept: bool) -> int:
+    release = Release(wanted, folder)
+    unreviewed = list(_unreviewed(release, record))
+    if unreviewed:
+        nearest = Release(record.nearest(release.name), folder)
+        for names, name in unreviewed:
+            before, after = (it.lines(names.module, name) for it in (nearest, release))
+            diff = difflib.unified_diff(before, after, nearest.name, release.name, lineterm="", n=5)
+            print(_heading(names, name), *diff, "", sep="\n")
+    print(f"Salt {release.name} has {len(unreviewed)} unreviewed definitions.")
+    if accept:
+        record.add(release)
+        record.save()
+        print(f"Recorded it as reviewed in {record.path}.")
+    elif unreviewed or release.name not in record.releases:
+        print(f"To record it as reviewed: make audit-salt SALT={release.name} ACCEPT=1")
+    return int(bool(unreviewed) and not accept)
+
+
+def audit_reviewed(record: Record, folder: Path, *, accept: bool) -> int:
+    """After a change to the seams' names: show each variant of the new ones, and record anew."""
+    releases = [Release(name, folder) for name in record.releases]
+    shown: dict[tuple[str, str], Release] = {}
+    count = 0
+    for release in releases:
+        for names, name in _unreviewed(release, record):
+            last = shown.get((names.module, name))
+            before = last.lines(names.module, name) if last else []
+            after = release.lines(names.module, name)
+            labels = (last.name if last else "", release.name)
+            if diff := list(difflib.unified_diff(before, after, *labels, lineterm="")):
+                print(_heading(names, name), *diff, "", sep="\n")
+            shown[names.module, name] = release
+            count += 1
+        record.add(release)
+    print(f"The reviewed releases have {count} variants that are not recorded.")
+    if accept:
+        record.modules = {}
+        for release in releases:
+            record.add(release)
+        record.save()
+    elif count:
+        print("To record them as reviewed: make audit-salt SALT=reviewed ACCEPT=1")
+    return int(bool(count) and not accept)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("salt", help="a release, a series for its newest release, or 'reviewed'")
+    parser.add_argument("--accept", action="store_true", help="record it as reviewed")
+    parser.add_argument("--releases", type=Path, required=True, help="where sources are kept")
+    parser.add_argument("--record", type=Path, default=Path(_review.RECORD))
+    given = parser.parse_args()
+    record = Record(given.record)
+    try:
+        if given.salt == "reviewed":
+            return audit_reviewed(record, given.releases, accept=given.accept)
+        return audit(given.salt, record, given.releases, accept=given.accept)
+    except salt_releases.FetchError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

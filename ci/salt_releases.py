@@ -1,0 +1,54 @@
+"""Fetches the source of Salt's releases, and keeps it in a folder outside the project's files."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+class FetchError(Exception):
+    """Its text is for whoever ran the command."""
+
+
+def order(release: str) -> tuple[int, ...]:
+    return tuple(map(int, release.split(".")))
+
+
+def fetch(wanted: str, folder: Path) -> str:
+    """Put a release's package in ``folder/<release>/salt``, and return the release.
+
+    `wanted` is a release such as ``3008.7``, or a series such as ``3008`` for its newest.
+    """
+    if not re.fullmatch(r"\d{4}(\.\d+)?", wanted):
+        raise FetchError(f"{wanted!r} is neither a release, such as 3008.7, nor a series")
+    if (folder / wanted / "salt").is_dir():
+        return wanted
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        package = _download(wanted if "." in wanted else f"{wanted}.*", Path(scratch))
+        release = (package / "_version.txt").read_text().strip()
+        if not (folder / release / "salt").is_dir():
+            (folder / release).mkdir(exist_ok=True)
+            shutil.move(package, folder / release / "salt")
+    return release
+
+
+def _download(version: str, scratch: Path) -> Path:
+    """uv has no command to download. Without setuptools, its install stops once it has unpacked."""
+    bare, cache = scratch / "env", scratch / "cache"
+    uv = ["uv", "--quiet", "--cache-dir", str(cache)]
+    subprocess.run([*uv, "venv", "--python", sys.executable, str(bare)], check=True)
+    options = ["--python", str(bare), "--no-deps", "--no-build-isolation", "--no-binary", "salt"]
+    done = subprocess.run(
+        [*uv, "pip", "install", *options, f"salt=={version}"],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    for marker in cache.glob("sdists-*/**/src/salt/_version.txt"):
+        return marker.parent
+    raise FetchError(f"Cannot fetch Salt {version}:\n{done.stderr}")

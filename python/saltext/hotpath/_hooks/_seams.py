@@ -1,0 +1,289 @@
+"""Each place where we change Salt, and each piece of Salt's code that the change depends on.
+
+Names are separated by white space. ``Class.*`` stands for a class and all of its members, new ones
+too, and ``*`` for a whole module. A name may be missing from some releases of Salt.
+
+After a change to the names here, run ``make audit-salt SALT=reviewed``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from saltext.hotpath._parts import MONITORING
+
+#: Names, by the module that defines them.
+Names = Mapping[str, str]
+
+
+class Seam:
+    def __init__(
+        self,
+        part: str,
+        salt_module: str,
+        hook: str,
+        *,
+        wraps: str = "",
+        replaces: Names | None = None,
+        replaces_checks: Names | None = None,
+        relies_on: Names | None = None,
+        on_minions: bool = True,
+    ) -> None:
+        self.part = part
+        self.salt_module = salt_module
+        #: The file of this package that changes `salt_module`.
+        self.hook = hook
+        #: Functions of `salt_module` that still run, so the hook checks only their parameters.
+        self.wraps = wraps
+        #: Code that does not run while the part is on. A fix in it would not reach us.
+        self.replaces = replaces or {}
+        #: The same, for code that checks input from a minion or from the network.
+        self.replaces_checks = replaces_checks or {}
+        #: Code that still runs, and whose inner workings we depend on.
+        self.relies_on = relies_on or {}
+        #: False if only a master's own processes run what it wraps, whoever imports it.
+        self.on_minions = on_minions
+
+    def fingerprinted(self) -> tuple[Names, ...]:
+        """Return the names whose code must be that of a reviewed release."""
+        return self.replaces, self.replaces_checks, self.relies_on
+
+
+SEAMS: tuple[Seam, ...] = (
+    Seam(
+        "request_broker",
+        "salt.transport.zeromq",
+        "request_server",
+        replaces={
+            "salt.transport.zeromq": """
+                RequestServer.zmq_device RequestServer.zmq_device_pooled RequestServer.post_fork
+                RequestServer.request_handler RequestServer.get_worker_uri
+                _set_zmq_heartbeat _DEFAULT_ZMQ_HEARTBEAT_IVL _DEFAULT_ZMQ_HEARTBEAT_TIMEOUT
+            """,
+            "salt.master": "RequestRouter.* RoutingSessionKeys.*",
+        },
+        relies_on={
+            "salt.transport.zeromq": "RequestServer.*",
+            "salt.channel.server": """
+                ReqServerChannel.handle_message ReqServerChannel._decode_payload
+                ReqServerChannel.session_key ReqServerChannel.aes_key ReqServerChannel._update_aes
+                ReqServerChannel.validate_token ReqServerChannel.post_fork _get_crypticle
+            """,
+            "salt.crypt": """
+                Crypticle.__init__ Crypticle.decrypt Crypticle.loads Crypticle.dumps
+                Crypticle.PICKLE_PAD Crypticle.derive_session_key
+            """,
+            "salt.master": "AESFuncs.expose_methods ClearFuncs.expose_methods",
+        },
+        on_minions=False,
+    ),
+    Seam(
+        "request_broker",
+        "salt.channel.server",
+        "pillar_reply",
+        wraps="ReqServerChannel._encrypt_private",
+        relies_on={"salt.channel.server": "ReqServerChannel._encrypt_private"},
+        on_minions=False,
+    ),
+    Seam(
+        "codec",
+        "salt.payload",
+        "payload_shape",
+        replaces={
+            "salt.payload": "dumps",
+            "salt.utils.msgpack": "dumps packb _sanitize_msgpack_kwargs",
+        },
+        replaces_checks={
+            "salt.payload": "loads _DEFAULT_MAX_PAYLOAD_SIZE _DEFAULT_MSGPACK_UNPACK_LIMITS",
+            "salt.utils.msgpack": "loads unpackb _sanitize_msgpack_unpack_kwargs",
+            "salt.transport.frame": """
+                decode_embedded_strs _decode_embedded_list _decode_embedded_dict
+            """,
+        },
+    ),
+    Seam("codec", "salt.loader.lazy", "codec", wraps="LazyLoader.__init__"),
+    Seam(
+        "beacons",
+        "salt.beacons",
+        "beacon_ticks",
+        wraps="Beacon.process Beacon.add_beacon Beacon.modify_beacon Beacon.close_beacons",
+        relies_on={"salt.beacons": "Beacon.process Beacon._process_interval Beacon.close_beacons"},
+    ),
+    Seam(
+        "beacons",
+        "salt.loader",
+        "beacon_names",
+        wraps="LazyLoader.__init__",
+        replaces={"salt.beacons.inotify": "*", "salt.beacons.service": "*"},
+    ),
+    Seam(
+        "beacons",
+        "salt.minion",
+        "beacon_minion",
+        wraps="Minion.setup_beacons MinionBase.process_beacons",
+        relies_on={
+            "salt.minion": "Minion.setup_beacons Minion.beacons_refresh MinionBase.process_beacons"
+        },
+    ),
+    Seam(
+        "git_locks",
+        "salt.utils.gitfs",
+        "git_locks",
+        wraps="""
+            GitProvider.gen_lock GitProvider.lock GitBase.clear_lock
+            GitPython.checkout Pygit2.checkout GitCLI.checkout
+        """,
+        replaces={
+            "salt.utils.gitfs": """
+                GitProvider._lock GitProvider.__lock GitProvider.clear_lock gitfs_finalize_cleanup
+            """
+        },
+        relies_on={
+            "salt.utils.gitfs": """
+                GitProvider._get_lock_file GitProvider._clear_lock GitProvider.gen_lock
+                GitProvider.lock GitProvider.fetch GitProvider.get_checkout_target
+                GitProvider.get_cache_hash GitBase.do_checkout
+                GitPython.checkout Pygit2.checkout GitCLI.checkout GitCLI._run_git
+            """
+        },
+    ),
+    Seam(
+        "git_provider",
+        "salt.utils.gitfs",
+        "git_provider",
+        wraps="GitBase.verify_provider",
+        replaces={
+            "salt.utils.gitfs": """
+                GitBase.* GitFS.* GitPillar.* WinRepo.* GitProvider.* GitPython.* Pygit2.* GitCLI.*
+                enforce_types AUTH_PARAMS PER_SALTENV_PARAMS PER_REMOTE_ONLY SYMLINK_RECURSE_DEPTH
+                GITFS_PER_REMOTE_OVERRIDES GITFS_PER_REMOTE_ONLY
+                PILLAR_PER_REMOTE_OVERRIDES PILLAR_PER_REMOTE_ONLY
+                WINREPO_PER_REMOTE_OVERRIDES WINREPO_PER_REMOTE_ONLY
+            """
+        },
+        replaces_checks={
+            # The remotes are a minion's input too, if git is one of the on_demand_ext_pillar.
+            "salt.utils.gitfs": """
+                GitFS.find_file GitFS.serve_file GitFS.file_hash GitFS.envs
+                GitFS._file_lists GitFS.file_list GitFS.dir_list GitFS.symlink_list
+                GitProvider.env_is_exposed GitProvider.get_tree GitCLI._resolve_ref
+                GitPython.find_file Pygit2.find_file GitCLI.find_file
+                GitBase.init_remotes GitBase.validate_remote GitBase.remote_to_url
+                GitBase.split_name split_name
+            """,
+            "salt.utils.verify": "clean_join clean_path url URLValidator.* SCHEMES",
+        },
+        relies_on={
+            "salt.fileserver.gitfs": "*",
+            "salt.pillar.git_pillar": "ext_pillar PER_REMOTE_OVERRIDES PER_REMOTE_ONLY",
+        },
+    ),
+    Seam(
+        "git_provider",
+        "salt.pillar",
+        "git_pillar_errors",
+        wraps="Pillar.ext_pillar Pillar.compile_pillar",
+    ),
+    Seam(
+        "git_provider",
+        "salt.master",
+        "git_updaters",
+        wraps="FileserverUpdate.run",
+        replaces={"salt.master": "FileserverUpdate.update Maintenance.handle_git_pillar"},
+        relies_on={
+            "salt.master": "FileserverUpdate.run FileserverUpdate._do_update Maintenance.run"
+        },
+        on_minions=False,
+    ),
+    Seam(
+        "git_provider",
+        "salt.fileserver",
+        "git_file_client",
+        wraps="FSChan.__init__",
+        relies_on={"salt.fileserver": "FSChan.__init__"},
+    ),
+    Seam(
+        "git_provider",
+        "salt.loader.lazy",
+        "git_runners",
+        wraps="LazyLoader._process_virtual",
+        replaces={"salt.runners.winrepo": "_legacy_git"},
+        relies_on={
+            "salt.runners.git_pillar": "update",
+            "salt.runners.winrepo": "update_git_repos PER_REMOTE_OVERRIDES",
+        },
+    ),
+    Seam(
+        "git_provider",
+        "salt.state",
+        "git_commit_saltenv",
+        wraps="LazyAvailStates.__contains__",
+        relies_on={"salt.state": "LazyAvailStates.__init__ LazyAvailStates.__getitem__"},
+    ),
+    Seam(
+        "request_client",
+        "salt.transport",
+        "request_client",
+        replaces={"salt.transport.base": "request_client"},
+        relies_on={"salt.transport.base": "RequestClient.*"},
+    ),
+    Seam(
+        "request_client",
+        "salt.transport.zeromq",
+        "zeromq_clients",
+        wraps="PublishClient.on_recv",
+        replaces={
+            "salt.transport.zeromq": "RequestClient.* AsyncReqMessageClient.* _set_tcp_keepalive"
+        },
+        relies_on={"salt.transport.zeromq": "_get_master_uri PublishClient.close"},
+    ),
+    Seam(
+        "request_client",
+        "salt.crypt",
+        "sign_in_race",
+        wraps="AsyncAuth.authenticate",
+        relies_on={"salt.crypt": "AsyncAuth._authenticate"},
+    ),
+    Seam(
+        "request_client", "salt.channel.client", "connect_master", wraps="AsyncPubChannel.connect"
+    ),
+    Seam(
+        "request_client",
+        "salt.minion",
+        "connect_master",
+        wraps="Minion.eval_master Minion.connect_master",
+    ),
+    Seam(MONITORING, "salt.master", "daemons", wraps="Master.start"),
+    Seam(MONITORING, "salt.minion", "daemons", wraps="MinionManager.tune_in SyndicManager.tune_in"),
+    Seam(MONITORING, "salt.minion", "beacon_changes", wraps="Minion.manage_beacons"),
+    Seam(MONITORING, "salt.engines", "alert_courier", wraps="start_engines", on_minions=False),
+    Seam(
+        MONITORING,
+        "salt.utils.reactor",
+        "reactor_start",
+        wraps="ReactWrap.__init__",
+        on_minions=False,
+    ),
+    Seam(
+        MONITORING,
+        "salt.utils.gitfs",
+        "git_fetches",
+        wraps="GitPython._fetch Pygit2._fetch GitCLI._fetch",
+    ),
+)
+
+_is_minion = False
+
+
+def leave_out_masters() -> None:
+    global _is_minion
+    _is_minion = True
+
+
+def is_used(seam: Seam) -> bool:
+    return seam.on_minions or not _is_minion
+
+
+def of(part: str) -> list[Seam]:
+    """Return the seams of `part` that this program uses."""
+    return [seam for seam in SEAMS if seam.part == part and is_used(seam)]

@@ -1,0 +1,78 @@
+"""Each part does its work once, in real daemons. ``make sweep`` runs this on many Salts."""
+
+import os
+
+import salt.version
+
+from tests.support.daemons import Master, Minion
+from tests.support.git import Repository, pillar_files
+from tests.support.monitoring import status
+from tests.support.waiting import wait_for
+
+#: Before 3006.3, Salt's git code has another shape, and our git parts stand down.
+HAS_GIT_PARTS = salt.version.__version_info__[:2] >= (3006, 3)
+GIT_PARTS = ("git_locks", "git_provider")
+#: With it, a release that nobody has reviewed yet is tested too.
+EVERYTHING = {"hotpath": True, "hotpath_run_unreviewed": True}
+
+
+def git_config(repository, **providers):
+    return {
+        "fileserver_backend": ["gitfs"],
+        "gitfs_remotes": [repository.url],
+        "ext_pillar": [{"git": [f"master {repository.url}"]}],
+        **{f"{role}_provider": provider for role, provider in providers.items()},
+    }
+
+
+def check_parts(shown):
+    states = {part: it["state"] for part, it in shown["parts"].items()}
+    stood_down = {part for part, state in states.items() if state != "on"}
+    assert stood_down == (set() if HAS_GIT_PARTS else set(GIT_PARTS)), shown["parts"]
+
+
+def test_this_is_the_release_that_the_sweep_meant():
+    assert salt.version.__version__ == os.environ.get("SMOKE_SALT", salt.version.__version__)
+
+
+def test_a_master_and_a_minion(scratch):
+    repository = Repository(scratch / "repo", {**pillar_files(colour="red"), "motd": "hello"})
+    watched = scratch / "watched"
+    watched.mkdir()
+    # Our provider serves the files, and one of Salt's serves the pillar under our locks.
+    config = git_config(repository, gitfs="hotpath", git_pillar="gitpython")
+    master = Master(scratch / "master", **EVERYTHING, **config)
+    beacons = {"inotify": [{"files": {str(watched): {"mask": ["create"]}}}]}
+    minion = Minion(scratch / "minion", master, beacons=beacons, **EVERYTHING)
+    with master, minion, master.events() as events:
+        wait_for(lambda: minion.ask("cp.get_file_str", "salt://motd") == "hello", "the file")
+        wait_for(lambda: minion.ask("pillar.items").get("colour") == "red", "the pillar")
+
+        wait_for(lambda: status(minion)["beacons"].get("inotify", {}).get("watches"), "the beacon")
+        (watched / "new").touch()
+        wait_for(lambda: events.seen(f"salt/beacon/{minion.id}/inotify/"), "the beacon's event")
+
+        of_minion = minion.ask("hotpath.status")
+        check_parts(of_minion)
+        assert of_minion["client"]["replies"] > 0
+        wait_for(lambda: status(master)["broker"].get("requests_total"), "the broker's report")
+        check_parts(status(master))
+        if HAS_GIT_PARTS:
+
+            def providers():
+                remotes = status(master)["remotes"]
+                return {it["role"]: it["provider"] for it in remotes if it["commit"]}
+
+            expected = {"gitfs": "hotpath", "git_pillar": "gitpython"}
+            wait_for(lambda: providers() == expected, "both remotes to be fetched")
+    for node in (master, minion):
+        assert "saltext/hotpath" not in node.log(), "A traceback has our code in it"
+
+
+def test_a_masterless_call_through_our_provider(scratch):
+    files = {**pillar_files(colour="red"), "paint.sls": "{{ pillar.colour }}: test.nop"}
+    config = git_config(Repository(scratch / "repo", files), gitfs="hotpath", git_pillar="hotpath")
+    minion = Minion(scratch / "minion", **EVERYTHING, **config)
+    (result,) = minion.call("state.apply", "paint").values()
+    assert (result["name"], result["result"]) == ("red", True)
+    assert (minion.root / "cache/hotpath/git-v1/git_pillar").is_dir() is HAS_GIT_PARTS

@@ -23,8 +23,8 @@ def in_use(opts: config.Opts) -> list[str]:
     ]
 
 
-def remotes(role: str, opts: config.Opts) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each remote as it is written, and its own options. Salt reports what is malformed."""
+def entries(role: str, opts: config.Opts) -> list[Any]:
+    """Return the items of the role's lists of remotes, as they are written."""
     if role == "gitfs":
         is_used = any(it in (opts.get("fileserver_backend") or ()) for it in ("git", "gitfs"))
         blocks = [opts.get("gitfs_remotes")] if is_used else []
@@ -32,7 +32,12 @@ def remotes(role: str, opts: config.Opts) -> Iterator[tuple[str, dict[str, Any]]
         blocks = [it.get("git") for it in _mappings(opts.get("ext_pillar"))]
     else:
         blocks = [opts.get(key) for key in _WINREPO_KEYS]
-    for entry in (entry for block in blocks for entry in _items(block)):
+    return [entry for block in blocks for entry in _items(block)]
+
+
+def remotes(role: str, opts: config.Opts) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each remote as it is written, and its own options. Salt reports what is malformed."""
+    for entry in entries(role, opts):
         if isinstance(entry, str):
             yield entry, {}
         elif isinstance(entry, Mapping):

@@ -84,7 +84,8 @@ def in_source(names: Declared) -> Changes:
             return {}
         from saltext.hotpath._review import fingerprint
 
-        found = fingerprint.select(_definitions(path), names.patterns)
+        with open(path, "rb") as file:
+            found = fingerprint.of(file.read(), names.patterns)
     except (OSError, SyntaxError, ValueError) as error:
         return {f"{names.module} (its source cannot be read: {error})": bool(names.checks)}
     known = record["definitions"]
@@ -99,8 +100,8 @@ def in_memory(names: Declared, module: ModuleType) -> Changes:
 
 def forget_files() -> None:
     """Free what the review of several parts has shared."""
-    for cached in (_record, _hash_of, _definitions):
-        cached.cache_clear()
+    _record.cache_clear()
+    _hash_of.cache_clear()
 
 
 @functools.cache
@@ -117,14 +118,6 @@ def _record() -> dict[str, Any]:
 def _hash_of(path: str) -> str:
     with open(path, "rb") as file:
         return file_hash(file.read())
-
-
-@functools.cache
-def _definitions(path: str) -> Any:
-    from saltext.hotpath._review import fingerprint
-
-    with open(path, "rb") as file:
-        return fingerprint.definitions(file.read())
 
 
 def _members(module: ModuleType, pattern: str) -> Iterator[tuple[str, object]]:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import ast
 import copy
 import hashlib
+import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 #: The fingerprint of a name that a module does not define.
 ABSENT = "absent"
@@ -19,6 +20,23 @@ ABSENT = "absent"
 Definitions = dict[str, list[ast.stmt]]
 
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
+#: A class or function at the top level: its first line, and the indented or empty ones after it.
+_BLOCK = re.compile(rb"^(?:class|def|async def) (\w+).*\n(?:[ )].*\n|\n)*", re.MULTILINE)
+
+
+def of(source: bytes, patterns: Collection[str]) -> dict[str, str]:
+    """Like `select` on all of a module's `definitions`, but it parses only what it must."""
+    wanted = {pattern.partition(".")[0].encode() for pattern in patterns}
+
+    def abridge(block: re.Match[bytes]) -> bytes:
+        return block[0] if block[1] in wanted or b"*" in wanted else b"class _: pass\n"
+
+    try:
+        found = definitions(_BLOCK.sub(abridge, source))
+    except SyntaxError:
+        # A string with a line that is not indented has cut a block short.
+        found = definitions(source)
+    return select(found, patterns)
 
 
 def definitions(source: bytes) -> Definitions:

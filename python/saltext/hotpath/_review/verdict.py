@@ -38,7 +38,12 @@ def look_again(part: str) -> None:
 
 def _decide_on_import(part: str, opts: config.Opts, names: Declared, module: ModuleType) -> None:
     with _parts.reviewing(part):
-        _weigh(part, opts, _review.in_memory(names, module))
+        changes = _review.in_memory(names, module)
+        # An import hook can take a module from another place than Salt's folder.
+        if module.__file__ != _review.source_path(sys.modules["salt"].__path__, names.module):
+            changes.update(_review.in_source(names))
+            _review.forget_files()
+        _weigh(part, opts, changes)
 
 
 def _weigh(part: str, opts: config.Opts, changes: Changes) -> None:

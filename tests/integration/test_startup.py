@@ -22,14 +22,14 @@ def package(name, *modules):
 #: Salts differ in what they import, so a minion may have only some of these.
 HOOKS = package(
     "_hooks",
-    *("_imports", "_seams", "_shape", "daemons", "codec", "payload_shape"),
+    *("_imports", "_seams", "_shape", "daemons", "loader_files", "codec", "payload_shape"),
     *("beacon_changes", "beacon_minion", "beacon_names", "beacon_ticks"),
     *("connect_master", "request_client", "sign_in_race", "zeromq_clients"),
     *("git_commit_saltenv", "git_fetches", "git_file_client", "git_locks"),
     *("git_pillar_errors", "git_provider", "git_runners"),
 )
 ALWAYS = {
-    *("config", "_compat", "_log", "_parts", "_store"),
+    *("config", "_compat", "_files", "_log", "_parts", "_store"),
     *package("_git", "scope"),
     *package("_status", "daemon", "procfs", "saved_config"),
 }

@@ -2,8 +2,99 @@
 
 Salt imports this package when it builds its first loader. That puts the hooks in place, and they
 pass every call on to stock Salt until the options of the call turn a part on.
+
+The rest of this file is for a damaged install. It is here because any other file may be the
+damaged one.
 """
 
-from saltext.hotpath import _hooks
+from __future__ import annotations
 
-_hooks.install()
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+#: What is damaged, and the fix, if that keeps the parts' hooks out.
+failure: tuple[str, str] | None = None
+
+#: The hooks that help in a damaged install: they report the daemon, and let stock's beacons stand
+#: in for ours. Any other hook might come to need the damaged file.
+_HOOKS_DESPITE_DAMAGE = (
+    ("salt.master", "daemons"),
+    ("salt.minion", "daemons"),
+    ("salt.beacons", "beacon_ticks"),
+)
+_PROVIDER_KEYS = ("gitfs_provider", "git_pillar_provider", "winrepo_provider")
+
+
+def verdict_on(message: str, fix: str) -> dict[str, Any]:
+    """Return what the doctor says of a failure that keeps it from running its checks."""
+    finding = {"severity": "serious", "check": "install_faulty", "message": message, "fix": fix}
+    return {"findings": [finding], "retcode": 1}
+
+
+def _install_hooks() -> tuple[str, str] | None:
+    """Return the failure, if there is one."""
+    damage = None
+    try:
+        damage = importlib.import_module(f"{__name__}._files").DAMAGE
+        _hook_if_possible("salt.loader.lazy", "loader_files")
+        if damage is None:
+            importlib.import_module(f"{__name__}._hooks").install()
+            return None
+        for salt_module, hook in _HOOKS_DESPITE_DAMAGE:
+            _hook_if_possible(salt_module, hook)
+    except Exception as error:
+        folder = os.path.dirname(__file__)
+        log_handler = f"{folder}/log_handlers/hotpath.py"
+        if os.path.exists(log_handler) and not os.access(log_handler, os.R_OK):
+            # Salt would stop at that file. After an error here, it logs that and skips our folders.
+            raise
+        if damage is None:
+            return (
+                f"saltext-hotpath cannot be loaded from {folder}: {error}.",
+                "Install it again, with --force-reinstall and under umask 022, and restart.",
+            )
+    return damage.message, damage.fix
+
+
+def _hook_if_possible(salt_module: str, hook: str) -> None:
+    def wrap(module: ModuleType) -> None:
+        with contextlib.suppress(Exception):
+            importlib.import_module(f"{__name__}._hooks.{hook}").wrap(module)
+
+    importlib.import_module(f"{__name__}._hooks._imports").after_import(salt_module, wrap)
+
+
+def _leave_work_to_stock(loader_class: Any, reason: str) -> None:
+    """Log `reason` if the config asks for us, and unset each ``*_provider: hotpath``.
+
+    Salt builds a loader from a program's options before it makes any git object from them.
+    """
+    stock = loader_class.__init__
+    has_logged = False
+
+    @functools.wraps(stock)
+    def __init__(self: Any, module_dirs: Any, opts: Any = None, *args: Any, **kwargs: Any) -> None:
+        nonlocal has_logged
+        # The loader of log handlers comes before the log is ready, and its options are frozen.
+        if opts and kwargs.get("tag") != "log_handlers":
+            named = [it for it in _PROVIDER_KEYS if str(opts.get(it)).strip().lower() == "hotpath"]
+            if (named or opts.get("hotpath")) and not has_logged:
+                has_logged = True
+                logging.getLogger(__name__).error("Stock Salt runs, since %s", reason)
+            with contextlib.suppress(TypeError):
+                for key in named:
+                    opts[key] = None
+        stock(self, module_dirs, opts, *args, **kwargs)
+
+    loader_class.__init__ = __init__
+
+
+failure = _install_hooks()
+if failure and (_lazy := sys.modules.get("salt.loader.lazy")):
+    _leave_work_to_stock(_lazy.LazyLoader, " ".join(failure))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 from types import ModuleType
 from typing import Any
+
+from saltext.hotpath import _files, _log
 
 _MAIN_LOOPS = {
     "salt.master": [("Master", "start", "master")],
@@ -21,9 +25,24 @@ def wrap(module: ModuleType) -> None:
 def _as_daemon(role: str, stock: Any) -> Any:
     @functools.wraps(stock)
     def main_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from saltext.hotpath._status import daemon
+        with contextlib.ExitStack() as stack:
+            try:
+                from saltext.hotpath._status import daemon
 
-        with daemon.running(role, self.opts):
+                stack.enter_context(daemon.running(role, self.opts))
+                if daemon.current and daemon.current.folder:
+                    _report_faulty_files(daemon.current)
+            except Exception as error:
+                # The package has logged its damage already, if a part is on.
+                if not _files.DAMAGE:
+                    _log.warning_once(f"hotpath.status cannot report on this {role}: {error!r}")
             return stock(self, *args, **kwargs)
 
     return main_loop
+
+
+def _report_faulty_files(daemon: Any) -> None:
+    """Check what the daemon's new user can read. A doctor that runs as root could not tell."""
+    if os.geteuid() != _files.AT_START.user and (fault := _files.present_fault()):
+        _log.warning_once(f"The {daemon.role} runs on what it has read as root, since {fault}")
+        daemon.publish("install", {"message": fault.message, "fix": fault.fix})

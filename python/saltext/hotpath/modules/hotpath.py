@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from salt.exceptions import CommandExecutionError
 
-from saltext.hotpath import config
+from saltext import hotpath
 
 if TYPE_CHECKING:
+    from saltext.hotpath import config
+
     __context__: dict[str, Any]
     __opts__: config.Opts
     __pillar__: config.Opts
@@ -39,20 +41,30 @@ def status() -> dict[str, Any]:
     return report.status(__opts__)
 
 
-def doctor() -> dict[str, Any]:
+def doctor(rollback: bool = False) -> dict[str, Any]:
     """
     List what is wrong on the minion, each finding with its severity and its fix. The job fails if
     one is ``serious``. For parts that are off, list the faults of this Salt that they would end.
+
+    rollback
+        List instead the config that stock Salt would refuse, which is ``serious``, or read
+        otherwise. Mend that before you remove the package.
 
     CLI Example:
 
     .. code-block:: bash
 
         salt '*' hotpath.doctor
+        salt '*' hotpath.doctor rollback=True
     """
-    from saltext.hotpath._status.doctor import examine
+    try:
+        from saltext.hotpath._status import install
 
-    verdict = examine(__opts__, __pillar__)
+        verdict = install.examine(__opts__, __pillar__, rollback=rollback)
+    except Exception:
+        if not hotpath.failure:
+            raise
+        verdict = hotpath.verdict_on(*hotpath.failure)
     if verdict["retcode"]:
         __context__["retcode"] = verdict["retcode"]
     return verdict

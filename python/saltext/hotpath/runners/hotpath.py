@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from saltext.hotpath import config
+from saltext import hotpath
 
 if TYPE_CHECKING:
+    from saltext.hotpath import config
+
     __context__: dict[str, Any]
     __opts__: config.Opts
 
@@ -27,20 +29,31 @@ def status() -> dict[str, Any]:
     return report.status(__opts__)
 
 
-def doctor() -> dict[str, Any]:
+def doctor(rollback: bool = False) -> dict[str, Any]:
     """
     List what is wrong on the master, each finding with its severity and its fix. Exit with 1 if
     one is ``serious``. For parts that are off, list the faults of this Salt that they would end.
+
+    rollback
+        List instead the config that stock Salt would refuse, which is ``serious``, or read
+        otherwise. Mend that before you remove the package.
 
     CLI Example:
 
     .. code-block:: bash
 
         salt-run hotpath.doctor
+        salt-run hotpath.doctor rollback=True
     """
-    from saltext.hotpath._status.doctor import examine
+    try:
+        from saltext.hotpath._status import install
 
-    return _with_retcode(examine(__opts__, pillar={}))
+        verdict = install.examine(__opts__, {}, rollback=rollback)
+    except Exception:
+        if not hotpath.failure:
+            raise
+        verdict = hotpath.verdict_on(*hotpath.failure)
+    return _with_retcode(verdict)
 
 
 def metrics(textfile: str | None = None) -> str | dict[str, Any]:

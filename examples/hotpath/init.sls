@@ -1,5 +1,6 @@
 # Installs saltext-hotpath, turns it on, and restarts the minion if either changed anything.
 # Put the wheels in a folder named wheels, beside this file.
+# With the pillar hotpath_rollout:installed set to false, it applies remove.sls instead.
 
 {%- from tpldir ~ "/map.jinja" import rollout, config_file, pip, restart_after_this_job with context %}
 
@@ -14,6 +15,11 @@
 
 hotpath-is-for-linux:
   test.nop
+
+{%- elif not rollout.installed | to_bool %}
+
+include:
+  - .remove
 
 {%- elif rollout.config is not mapping %}
 
@@ -34,13 +40,30 @@ hotpath-wheel:
 
 {%- set wheel = salt["cp.cache_file"]("salt://" ~ wheels[0], saltenv) %}
 {%- set hash = "sha256=" ~ salt["file.get_hash"](wheel, "sha256") %}
+{%- set install = pip ~ " install --no-index --no-deps" %}
+{%- set url = ("file://" ~ wheel | urlencode ~ "#" ~ hash) | quote %}
+{#- This import fails if any file of the package is missing or damaged. #}
+{%- set verify = grains.pythonexecutable | quote ~ " -c 'import saltext.hotpath._native'" %}
 
 # pip remembers the hash in the URL. So this runs again for a changed wheel, even of the same
 # version, and in the empty extras folder of a Salt whose Python is new.
+#
+# If another saltext package is installed, the salt-pip of Salt 3006.6 reports success and leaves out
+# our code. That is then installed elsewhere and copied in. (--upgrade would delete the other package.)
 hotpath-package:
   cmd.run:
-    - name: {{ (pip ~ " install --no-index --no-deps --force-reinstall file://" ~ wheel | urlencode ~ "#" ~ hash) | json }}
-    - unless: {{ (pip ~ " freeze | grep -qF " ~ hash) | json }}
+    - name: |
+        set -e
+        {{ install }} --force-reinstall {{ url }}
+        if ! {{ verify }} 2>/dev/null; then
+          extras=$({{ pip }} show saltext-hotpath | sed -n 's/^Location: //p')
+          staging=$(mktemp -d)
+          trap 'rm -rf "$staging"' EXIT
+          {{ install }} --ignore-installed --target="$staging" {{ url }}
+          cp -Rp "$staging/saltext/hotpath" "${extras:?}/saltext/"
+          {{ verify }}
+        fi
+    - unless: {{ (pip ~ " freeze | grep -qF " ~ hash ~ " && " ~ verify) | json }}
     - shell: /bin/sh
     - umask: "022"
 

@@ -1,6 +1,8 @@
 # Undoes init.sls, and restarts the minion if that changed anything.
+# While the top file lists init.sls, set the pillar hotpath_rollout:installed to false instead of
+# applying this. Otherwise the next highstate installs the package again.
 
-{%- from tpldir ~ "/map.jinja" import config_file, pip, restart_after_this_job with context %}
+{%- from tpldir ~ "/map.jinja" import rollout, config_file, pip, restart_after_this_job with context %}
 
 {%- if grains.kernel != "Linux" %}
 
@@ -8,6 +10,20 @@ hotpath-was-never-installed:
   test.nop
 
 {%- else %}
+
+{%- set needs = [rollout.stock_needs] if rollout.stock_needs is string else rollout.stock_needs or [] %}
+{%- for package in needs %}
+
+# If this fails, nothing is removed.
+{{ ("hotpath-stock-needs-" ~ package) | json }}:
+  cmd.run:
+    - name: {{ (pip ~ " install " ~ package | quote) | json }}
+    - unless: {{ (pip ~ " show --quiet " ~ package | quote) | json }}
+    - shell: /bin/sh
+    - umask: "022"
+    - require_in:
+      - file: hotpath-config-removed
+{%- endfor %}
 
 hotpath-config-removed:
   file.absent:

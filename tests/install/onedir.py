@@ -1,63 +1,185 @@
-"""An imitation of Salt's onedir build, with Salt's own ``salt-pip``.
+"""An install that is shaped like Salt's onedir packages.
 
-The real one is a Python made by relenv, whose run-time part changes how pip treats ``--target``.
-This is a venv with that same part, the same layout, and a Salt from ``ci/envs/``.
+It is a Python of its own, with relenv's runtime, and with the ``.pth`` file and the pip that Salt's
+sdist names. Like the packages, it has GitPython, and neither pygit2 nor pyinotify. All of it is
+inside its folder, so a user who cannot reach the checkout or our Pythons can run it.
 """
 
+import ast
+import configparser
+import fnmatch
 import os
+import pwd
+import re
 import shutil
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
+from tests.support.daemons import Master
 from tests.support.salts import bin_of
 
-RELENV = "relenv==0.22.31"
-#: Without the copy of the package that the other tests use.
-ENV = {**os.environ, "PYTHONPATH": ""}
+#: The packages' user ``salt``.
+USER = pwd.getpwnam("nobody")
+#: The oldest Salt under test, and the newest, which runs these tests.
+OLDEST, NEWEST = "3006.6", Path(sys.prefix).name
 
-START_UP = """
-import sys
-from relenv import runtime
-
-sys.RELENV = runtime.relenv_root()
-sys.path.insert(0, str(sys.RELENV / "extras-{}.{}".format(*sys.version_info)))
-for_pip = [it for it in runtime.importer.wrappers if it.module.startswith("pip.")]
-sys.meta_path.insert(0, runtime.RelenvImporter(for_pip))
-"""
+_NOT_IN_THE_PACKAGES = ("*pygit2*", "*pyinotify*", "*asyncore*", "*pytest*", "*virtualenv*")
+_PROGRAM = "#!{python}\nimport {module}\nif __name__ == '__main__': {module}.{function}()\n"
 
 
 class Onedir:
-    def __init__(self, root):
+    def __init__(self, root, salt):
+        assert os.geteuid() == 0, "Run this as root, or under: unshare --map-auto --map-root-user"
         self.root = root
+        self.salt = salt
+        (source,) = bin_of(salt).parent.glob("lib/python3.*/site-packages")
+        name = source.parent.name
+        self.python = root / "bin" / name
+        self.extras = root / name.replace("python", "extras-")
+        packages = root / "lib" / name / "site-packages"
+        # Without the copy of the package that the other tests use, and their cache of bytecode.
+        self.env = {key: it for key, it in os.environ.items() if not key.startswith("PYTHON")}
+        self.env["RELENV_DATA"] = str(root / "relenv-data")
+        # salt-pip reads the minion's config, which must not be the machine's.
+        self.env["SALT_CONFIG_DIR"] = str(root)
+        self.env["PATH"] = f"{root}:{os.environ['PATH']}"
 
-    def install(self, salt):
-        """Put a Salt in place of the last. As in a package upgrade, ``extras-3.N`` is left."""
-        for folder in ("bin", "lib"):
-            shutil.rmtree(self.root / folder, ignore_errors=True)
-        _run(bin_of(salt) / "python", "-m", "venv", self.root)
-        (packages,) = self.root.glob("lib/*/site-packages")
-        python = self.root / "bin" / packages.parent.name
-        self.extras = self.root / python.name.replace("python", "extras-")
-        _run("uv", "pip", "install", "--quiet", "--python", python, RELENV)
+        self._copy_python((bin_of(salt) / "python").resolve(), name)
+        _copy_tree(source, packages, _NOT_IN_THE_PACKAGES)
+        (info,) = packages.glob("salt-*.dist-info")
+        self._add_relenv_and_pip(packages, _sdist(info.stem.removeprefix("salt-")))
+        self._add_programs(info)
+        # The packages give their folder to that user, who can then cache bytecode in it.
+        for folder, _, _ in os.walk(root):
+            os.chown(folder, USER.pw_uid, USER.pw_gid)
+            os.chmod(folder, 0o755)
 
-        (salts_packages,) = bin_of(salt).parent.glob(f"lib/{python.name}/site-packages")
-        (packages / "onedir.py").write_text(START_UP)
-        (packages / "onedir.pth").write_text(f"{salts_packages}\nimport onedir\n")
-        for name in ("minion", "call", "pip"):
-            program = self.root / f"salt-{name}"
-            program.write_text(
-                f"#!{python}\nimport salt.scripts\n"
-                f"if __name__ == '__main__': salt.scripts.salt_{name}()\n"
-            )
-            program.chmod(0o755)
+    def _copy_python(self, program, name):
+        libraries = program.parents[1] / "lib"
+        _copy_file(program, self.python)
+        _copy_tree(libraries / name, self.root / "lib" / name, ("site-packages", "test", "EXTERN*"))
+        for library in (*libraries.glob("*.so*"), *libraries.glob("ossl-modules/*")):
+            if library.is_file():
+                _copy_file(library, self.root / "lib" / library.relative_to(libraries))
+        if not (self.root / "lib" / "libcrypto.so").exists():
+            # This Python has the system's OpenSSL. So told, relenv does not look for its own.
+            self.env["OPENSSL_MODULES"] = ""
 
-    def pip(self, *arguments):
-        _run(self.root / "salt-pip", *arguments)
+    def _add_relenv_and_pip(self, packages, sdist):
+        # The spec's change log has the newest release first. A mirror may lack the newest relenv.
+        changes = (sdist / "pkg" / "rpm" / "salt.spec").read_text()
+        relenvs = re.findall(r"(?i)relenv (?:to )?(0)\.(\d+)\.(\d+)", changes)
+        relenv = ".".join(max(relenvs, key=lambda it: [*map(int, it)]))
+        constraints = (sdist / "requirements" / "constraints.txt").read_text()
+        (pip,) = re.findall(r"(?m)^pip\b.*", constraints)
+        with tempfile.TemporaryDirectory() as folder:
+            install = ["uv", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+            python = bin_of(self.salt) / "python"
+            wanted = [f"relenv<={relenv}", pip, "wheel<0.46"]
+            subprocess.run([*install, "--python", python, *wanted], check=True)
+            _copy_tree(Path(folder), packages, ("bin",))
+        for file in (sdist / "pkg" / "common" / "onedir").glob("_salt_onedir_extras.*"):
+            _copy_file(file, packages / file.name)
+        (packages / "relenv.pth").write_text(_relenv_pth(packages / "relenv"))
+        (packages / "relenv.pth").chmod(0o644)
+
+    def _add_programs(self, info):
+        entry_points = configparser.ConfigParser()
+        entry_points.read(info / "entry_points.txt")
+        for name, target in entry_points["console_scripts"].items():
+            module, function = target.split(":")
+            text = _PROGRAM.format(python=self.python, module=module, function=function)
+            (self.root / name).write_text(text)
+            (self.root / name).chmod(0o755)
+
+    def shell(self, script, *, umask=0o022, cwd=None):
+        """Run commands as root, with Salt's programs on the path, and return their output."""
+        command = ["sh", "-ec", script]
+        done = subprocess.run(
+            command, env=self.env, cwd=cwd or self.root, umask=umask, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def empty_extras(self):
+        shutil.rmtree(self.extras, ignore_errors=True)
 
     def files_of(self, extension):
-        """Return the names of what the present extras folder has of a Salt extension."""
+        """Return the names of what the extras folder has of a Salt extension."""
         patterns = (f"saltext/{extension}/**/*.*", f"saltext_{extension}-*")
         return sorted(path.name for pattern in patterns for path in self.extras.glob(pattern))
 
+    def master(self, folder, **config):
+        """Return a master that starts as root and drops to another user, as the packages' does."""
+        master = Master(folder, user=USER.pw_name, **config)
+        self.adopt(master)
+        (folder / "log").touch()
+        give_to_user(folder)
+        return master
 
-def _run(*command):
-    subprocess.run(command, env=ENV, check=True)
+    def adopt(self, node):
+        """Have a master or a minion run from this install."""
+        node.bin, node.env = self.root, dict(self.env)
+        return node
+
+
+def give_to_user(*folders):
+    for path in (it for folder in folders for it in (folder, *folder.rglob("*"))):
+        os.lchown(path, USER.pw_uid, USER.pw_gid)
+
+
+def _copy_tree(source, target, ignored):
+    """Copy the bytecode that other tests have cached too. Compiling it is most of Salt's start."""
+    cache = os.environ.get("PYTHONPYCACHEPREFIX")
+    for folder, folders, files in os.walk(source):
+        if folder == str(source):
+            for names in (folders, files):
+                names[:] = [it for it in names if not any(fnmatch.fnmatch(it, p) for p in ignored)]
+        copy = target / Path(folder).relative_to(source)
+        for name in files:
+            _copy_file(Path(folder, name), copy / name)
+        for compiled in Path(cache + folder).glob("*.pyc") if cache else ():
+            _copy_file(compiled, copy / "__pycache__" / compiled.name)
+
+
+def _copy_file(source, target):
+    """Make a hard link if that is possible, and if any user can read the file."""
+    if target.exists():
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source = source.resolve()
+    try:
+        if source.stat().st_mode & 0o004:
+            os.link(source, target)
+            return
+    except OSError:
+        pass
+    shutil.copy2(source, target)
+    target.chmod(0o755 if os.access(source, os.X_OK) else 0o644)
+
+
+def _relenv_pth(relenv):
+    """Return the line with which relenv starts its runtime. Only its build code has it."""
+    for file in (relenv / "build").rglob("*.py"):
+        if found := re.search(r"(?ms)^RELENV_PTH\b[^=]*= (\(.*?^\))", file.read_text()):
+            return ast.literal_eval(found[1])
+    raise LookupError(f"No RELENV_PTH in {relenv}")
+
+
+def _sdist(version):
+    """Return Salt's sdist, which uv has unpacked to make the environment, or does now."""
+
+    def unpacked():
+        cache = subprocess.check_output(["uv", "cache", "dir"], text=True).strip()
+        places = (f"sdists-*/{it}/salt/{version}/*/src/pkg" for it in ("pypi", "index/*"))
+        return [it.parent for place in places for it in Path(cache).glob(place)]
+
+    if not unpacked():
+        # uv has no command to download. Without setuptools, its install fails once it has unpacked.
+        with tempfile.TemporaryDirectory() as bare:
+            subprocess.run(["uv", "venv", "--quiet", "--python", sys.executable, bare], check=True)
+            install = ["uv", "pip", "install", "--python", bare, "--no-deps", "--refresh"]
+            subprocess.run([*install, "--no-build-isolation", f"salt=={version}"], check=False)
+    return unpacked()[0]

@@ -1,13 +1,12 @@
-"""The states in ``examples/``, on a real minion in an imitation of onedir."""
+"""The states in ``examples/``, on a real minion installed as Salt's packages are."""
 
-import os
 import platform
 import shutil
 import zipfile
 
 import pytest
 
-from tests.install.onedir import Onedir
+from tests.install.onedir import NEWEST, OLDEST
 from tests.install.wheels import PROJECT, neighbour, shipped
 from tests.support.daemons import Master, Minion, scratch_folder
 from tests.support.waiting import wait_for
@@ -42,19 +41,20 @@ class Host:
     """A machine with a minion, whose service manager is this class."""
 
     def __init__(self, root, master):
-        self.onedir = Onedir(root / "onedir")
         # Neither Salt's grains nor the states' default command can reach the real one.
-        (root / "path").mkdir()
-        (root / "path" / "systemctl").symlink_to(shutil.which("false"))
-        env = {"PYTHONPATH": "", "PATH": f"{root / 'path'}:{os.environ['PATH']}"}
-        self.minion = Minion(root / "web", master, env=env, mine_enabled=False)
-        self.minion.bin = self.onedir.root
+        self.path = root / "path"
+        self.path.mkdir()
+        (self.path / "systemctl").symlink_to(shutil.which("false"))
+        self.minion = Minion(root / "web", master, mine_enabled=False)
         self.config_file = self.minion.conf / "minion.d" / "hotpath.conf"
         self.rollout = {}
 
-    def boot(self, salt):
+    def boot(self, onedir):
+        """Start on another Salt, which has another extension."""
         self.minion.stop()
-        self.onedir.install(salt)
+        onedir.shell(f"salt-pip install --no-index {neighbour(self.path)}")
+        onedir.adopt(self.minion)
+        self.minion.env["PATH"] = f"{self.path}:{self.minion.env['PATH']}"
         self.minion.start()
 
     def apply(self, states, **options):
@@ -86,11 +86,10 @@ def host(master, scratch):
     host.minion.stop()
 
 
-def test_from_the_first_install_to_the_removal(host, wheels, scratch):
-    onedir, minion = host.onedir, host.minion
+def test_from_the_first_install_to_the_removal(host, wheels, onedir_of):
+    onedir, minion = onedir_of(OLDEST), host.minion
     wheel = shutil.copy(shipped(), wheels)
-    host.boot("3006.6")
-    onedir.pip("install", "--no-index", neighbour(scratch))
+    host.boot(onedir)
 
     assert host.apply("hotpath", test=True) == INSTALL
     assert not onedir.files_of("hotpath")
@@ -102,12 +101,19 @@ def test_from_the_first_install_to_the_removal(host, wheels, scratch):
     assert minion.ask("neighbour.greet") == "hello"
     assert host.apply("hotpath") == set()
 
+    # A package that has the right hash and does not import is installed again.
+    (onedir.extras / "saltext" / "hotpath" / "_codec.py").write_text("")
+    assert host.apply("hotpath") == REINSTALL
+    host.finish_restart()
+    assert host.runs_hotpath()
+    assert minion.ask("neighbour.greet") == "hello"
+
     # A newer Salt has another Python. Its jobs wait until the master has their return, so from
     # here on it is only the wait for the job that keeps the return from being lost.
-    host.boot("3008")
+    onedir = onedir_of(NEWEST)
+    host.boot(onedir)
     host.rollout["restart_delay"] = 0
     assert not host.runs_hotpath()
-    onedir.pip("install", "--no-index", neighbour(scratch))
     assert host.apply("hotpath,slow") == REINSTALL
     host.finish_restart()
     assert host.runs_hotpath()
@@ -130,6 +136,16 @@ def test_from_the_first_install_to_the_removal(host, wheels, scratch):
     assert not host.config_file.exists()
     assert minion.ask("neighbour.greet") == "hello"
     assert host.apply("hotpath.remove") == set()
+
+    # pip installs this wheel without complaint.
+    with zipfile.ZipFile(shipped()) as whole, zipfile.ZipFile(wheel, "w") as broken:
+        for name in whole.namelist():
+            broken.writestr(name, b"" if name.endswith(".so") else whole.read(name))
+    results = minion.ask("state.apply", "hotpath", pillar={"hotpath_rollout": {"restart": "true"}})
+    package = min(results.values(), key=lambda it: it["__run_num__"])
+    assert package["result"] is False
+    assert "_native.abi3.so is truncated" in package["changes"]["stderr"]
+    assert not host.config_file.exists()
 
 
 def test_the_wheel_must_be_the_only_one_that_fits(master, wheels, scratch):

@@ -79,9 +79,8 @@ class Environment:
         assert not (self.folder / "salt").exists()
 
 
-@pytest.mark.parametrize("place", ["venv", "extras"])
-def test_the_wheel(scratch, place):
-    environment = Environment(scratch, place)
+def test_the_wheel(scratch):
+    environment = Environment(scratch, "venv")
     environment.install(shipped())
     environment.assert_both_work()
 

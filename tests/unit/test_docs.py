@@ -57,7 +57,7 @@ def test_an_example(block, tmp_path, caplog):
     if "/srv/reactor/" in heading:
         check_reaction(block, tmp_path)
     elif "/srv/pillar/" in heading:
-        written = yaml.safe_load(block)["hotpath_rollout"]["config"]
+        written = yaml.safe_load(block)["hotpath_rollout"].get("config", {"hotpath": True})
         check_config(yaml.safe_dump(written), "minion", tmp_path)
     else:
         for role in re.findall(r"/etc/salt/(master|minion)", heading) or LOADERS:

@@ -95,8 +95,10 @@ mixed-test: extras $(ENVS)/3006.6/.done $(ENVS)/3006/.done $(ENVS)/3007/.done $(
 	$(call pytest,$(EXTRAS),3008) tests/mixed
 	$(call pytest,$(EXTRAS),3006.6) tests/mixed/test_switching.py
 
+# The tests' master starts as root and becomes another user.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --map-auto --map-root-user)
 install-test: extras debug $(ENVS)/3006.6/.done $(ENVS)/3008/.done
-	$(call pytest,$(EXTRAS),3008) tests/install
+	$(AS_ROOT) env $(call pytest,$(EXTRAS),3008) tests/install
 
 debug-test: debug $(ENVS)/3006.6/.done
 	$(call pytest,$(DEBUG),3006.6) $(DEBUG_TESTS)

@@ -257,7 +257,7 @@ def test_an_edited_config_awaits_a_restart_and_changes_no_status(master, minion)
     with edited(master, hotpath=False, gitfs_remotes=["file:///another"]):
         shown = status(master)
         (finding,) = findings(master.opts, "restart_awaited")
-    assert shown["parts"]["git_provider"] == {"state": "on"}
+    assert shown["parts"]["git_provider"] == {"state": "on", "serving": True}
     assert [it["url"] for it in shown["remotes"]] == master.config["gitfs_remotes"]
     assert "gitfs_remotes, hotpath." in finding["message"]
 

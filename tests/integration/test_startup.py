@@ -36,6 +36,7 @@ ALWAYS = {
 PARTS = {
     *("_native", "_codec"),
     *package("_review", "verdict"),
+    "_status.idle",
     *package("_beacons", "base", "inotify", "inotify_config", "quoting", "roster", "uplink"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }

@@ -8,22 +8,25 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 import salt.engines
 import salt.utils.process
 
 import saltext.hotpath
-from saltext.hotpath._status import daemon
+from saltext.hotpath._status import daemon, metrics
 from tests.support.daemons import Master, Minion
+from tests.support.edited_salt import EditedSalt
+from tests.support.git import Repository
 from tests.support.git_locks import Child
-from tests.support.monitoring import findings, status
+from tests.support.monitoring import findings, samples, status
 from tests.support.waiting import wait_for
 
 
 def test_an_unknown_part_logs_one_error_and_the_rest_runs(stock_master, scratch):
     with Minion(scratch / "minion", stock_master, hotpath=["beacons", "bacons"]) as minion:
         parts = minion.ask("hotpath.status")["parts"]
-    assert parts["beacons"] == {"state": "on"}
-    assert parts["git_locks"]["state"] == "off"
+    assert parts["beacons"] == {"state": "on", "serving": True}
+    assert (parts["git_locks"]["state"], parts["git_locks"]["serving"]) == ("off", False)
     (error,) = [line for line in minion.log().splitlines() if "bacons" in line]
     assert "ERROR" in error
     assert "beacons, git_locks, git_provider, request_client, request_broker, codec" in error
@@ -100,3 +103,64 @@ def test_a_killed_sender_of_alerts_comes_back_under_its_name(scratch):
 
     with Child(be_the_master) as child:
         assert child.wait() == 0
+
+
+GITFS = {"fileserver_backend": ["gitfs"], "gitfs_remotes": ["file:///nowhere"]}
+PILLAR = {"ext_pillar": [{"git": ["master file:///nowhere"]}], "git_pillar_provider": "pygit2"}
+NO_GIT = {"git_locks": "no git remote", "git_provider": "no git remote"}
+NO_MINION = {"beacons": "this is a master"}
+NO_MASTER = {"request_broker": "this is a minion"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "idle"),
+    [
+        (Master, {**GITFS, **PILLAR}, NO_MINION),
+        (Master, {}, {**NO_MINION, **NO_GIT}),
+        (Master, GITFS, {**NO_MINION, "git_locks": "git_provider serves gitfs"}),
+        (Master, PILLAR, {**NO_MINION, "git_provider": "Salt's providers serves git_pillar"}),
+        (
+            Master,
+            {**GITFS, **PILLAR, "transport": "tcp"},
+            {**NO_MINION, "request_broker": "is tcp", "request_client": "is tcp"},
+        ),
+        (Minion, {**GITFS, **PILLAR}, {**NO_MASTER, "request_client": "has no master"}),
+        (
+            Minion,
+            {**GITFS, "file_client": "remote"},
+            {**NO_MASTER, "git_locks": "this is a minion", "git_provider": "this is a minion"},
+        ),
+    ],
+)
+def test_a_part_without_work_is_on_and_not_serving(scratch, kind, settings, idle):
+    parts = status(kind(scratch, hotpath=True, **settings))["parts"]
+    assert {it["state"] for it in parts.values()} == {"on"}
+    assert {part for part, it in parts.items() if not it["serving"]} == set(idle)
+    assert {part for part, it in parts.items() if "reason" in it} == set(idle)
+    for part, reason in idle.items():
+        assert reason in parts[part]["reason"]
+
+
+def test_a_master_on_unreviewed_salt_decides_once_for_all_its_processes(scratch):
+    edited = EditedSalt(scratch / "salt")
+    edited.insert("salt.utils.gitfs", "GitFS.find_file", "log.warning('The new check ran')")
+    edited.insert("salt.crypt", "Crypticle.decrypt")
+    edited.at_start("import salt.minion as it; it.Minion.manage_beacons = lambda self: None")
+    repository = Repository(scratch / "repo", {"motd": "hello"})
+    settings = {**GITFS, "gitfs_remotes": [repository.url], "hotpath": True}
+    with Master(scratch / "master", env=edited.env, **settings) as master:
+        # An upgrade of the package under a running daemon must not change its mind.
+        edited.file("salt.utils.gitfs").unlink()
+        with Minion(scratch / "minion", master) as minion:
+            wait_for(lambda: minion.ask("cp.get_file_str", "salt://motd") == "hello", "the file")
+        parts = status(master)["parts"]
+        (finding,) = findings(master.opts, "unreviewed_salt")
+        gauges = samples(metrics.render(status(master), ""))["hotpath_part_serving"]
+    log = master.log()
+    assert "The new check ran" in log
+    assert [log.count(it) for it in ("find_file", "Crypticle.decrypt", "manage_beacons")] == [1] * 3
+    assert [parts[it]["state"] for it in ("git_provider", "monitoring")] == ["stood down"] * 2
+    assert parts["request_broker"]["unreviewed"] == ["salt.crypt.Crypticle.decrypt"]
+    assert "GitFS.find_file" in finding["message"]
+    serving = {it.labels["part"] for it in gauges if it.value}
+    assert serving == {"git_locks", "request_client", "request_broker", "codec"}

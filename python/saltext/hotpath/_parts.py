@@ -20,8 +20,8 @@ _announced: set[str] = set()
 #: The unreviewed code that a warning has named.
 _warned_of: set[str] = set()
 
-#: Each is told of a part that stands down, and why.
-listeners: list[Callable[[str, str], None]] = []
+#: Each is told of a part that has stood down, or that has met unreviewed code.
+listeners: list[Callable[[str], None]] = []
 
 
 def is_on(part: str, opts: config.Opts) -> bool:
@@ -49,6 +49,14 @@ def obstacle(part: str, opts: config.Opts | None = None) -> str | None:
     if part not in _reviewed:
         _review([part], opts or {})
     return _obstacles.get(part) or native_fault()
+
+
+def review_again(part: str, opts: config.Opts) -> None:
+    """Look for functions that other code has replaced since the review. No part stands down."""
+    if not obstacle(part, opts):
+        from saltext.hotpath._review import verdict
+
+        verdict.look_again(part)
 
 
 def unreviewed(part: str) -> list[str]:
@@ -116,8 +124,8 @@ def _review(parts: list[str], opts: config.Opts) -> None:
 
 
 def _tell(part: str) -> None:
-    for listener in listeners if part in _obstacles else ():
-        listener(part, _obstacles[part])
+    for listener in listeners:
+        listener(part)
     if part in _announced:
         can_run(part)
 
@@ -129,7 +137,7 @@ def _warn_of_unreviewed(parts: list[str]) -> None:
         names = sorted(set().union(*(_unreviewed[part] for part in parts)) - _warned_of)
         _warned_of.update(names)
         _log.warning_once(
-            f"saltext-hotpath runs {' and '.join(parts)} on unreviewed code of Salt's, so a fix "
+            f"saltext-hotpath runs {', '.join(parts)} on unreviewed code of Salt's, so a fix "
             f"in that code may not apply: {', '.join(names)}. Install a saltext-hotpath that "
             "knows this Salt."
         )

@@ -37,7 +37,7 @@ def check(part: str) -> None:
 
 
 def _take_over(seam: Seam, module: ModuleType) -> None:
-    if not _seams.is_used(seam):
+    if seam.hook is None or not _seams.is_used(seam):
         return
     with _standing_down_on_error(seam):
         importlib.import_module(f"{__name__}.{seam.hook}").wrap(module)

@@ -21,7 +21,7 @@ class Seam:
         self,
         part: str,
         salt_module: str,
-        hook: str,
+        hook: str | None,
         *,
         wraps: str = "",
         replaces: Names | None = None,
@@ -31,7 +31,7 @@ class Seam:
     ) -> None:
         self.part = part
         self.salt_module = salt_module
-        #: The file of this package that changes `salt_module`.
+        #: The file of this package that changes `salt_module`. None if it is installed elsewhere.
         self.hook = hook
         #: Functions of `salt_module` that still run, so the hook checks only their parameters.
         self.wraps = wraps
@@ -253,6 +253,8 @@ SEAMS: tuple[Seam, ...] = (
         "connect_master",
         wraps="Minion.eval_master Minion.connect_master",
     ),
+    # The package installs `loader_files` itself, since a damaged install needs it too.
+    Seam(MONITORING, "salt.loader.lazy", None, wraps="LazyLoader._refresh_file_mapping"),
     Seam(MONITORING, "salt.master", "daemons", wraps="Master.start"),
     Seam(MONITORING, "salt.minion", "daemons", wraps="MinionManager.tune_in SyndicManager.tune_in"),
     Seam(MONITORING, "salt.minion", "beacon_changes", wraps="Minion.manage_beacons"),

@@ -27,7 +27,7 @@ def wrap(module: ModuleType) -> None:
     @functools.wraps(stock_process)
     def process(self: Any, config: Any, grains: Any) -> Any:
         modules = modules_to_serve(config, self.opts)
-        if modules and not _parts.can_run("beacons"):
+        if modules and not _parts.can_run("beacons", self.opts):
             config, modules = _with_stock_modules(config, modules), {}
         if not modules and existing_roster(self.opts) is None:
             return stock_process(self, config, grains)
@@ -53,7 +53,7 @@ def _applying_at_once(stock: Any) -> Any:
         config, pillar = self.opts["beacons"], self.opts.get("pillar") or {}
         is_hidden = "beacons" in pillar or "beacons" in (pillar.get("master") or {})
         modules = {} if is_hidden else modules_to_serve(config, self.opts)
-        if modules and _parts.can_run("beacons"):
+        if modules and _parts.can_run("beacons", self.opts):
             _tick(self, config, modules, lambda _: None)
         return result
 

@@ -34,7 +34,7 @@ def _is_on(opts: config.Opts) -> bool:
         return False
     # Importing it checks its shape, which can make the part stand down.
     importlib.import_module("salt.payload")
-    return not _parts.obstacle("codec")
+    return not _parts.obstacle("codec", opts)
 
 
 @functools.cache

@@ -34,7 +34,7 @@ def serves(opts: config.Opts) -> bool:
         return False
     # Importing it checks its shape, which can make the part stand down.
     importlib.import_module("salt.transport.zeromq")
-    return _parts.can_run(PART)
+    return _parts.can_run(PART, opts)
 
 
 def _transport(opts: config.Opts) -> object:

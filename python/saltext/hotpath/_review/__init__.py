@@ -15,6 +15,8 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from saltext.hotpath import _files
+
 if TYPE_CHECKING:
     from saltext.hotpath._hooks._seams import Seam
 
@@ -106,8 +108,7 @@ def forget_files() -> None:
 
 @functools.cache
 def _record() -> dict[str, Any]:
-    with open(RECORD, "rb") as file:
-        record = json.load(file)
+    record = json.loads(_files.read(RECORD))
     if record["format"] != FORMAT:
         raise ValueError(f"{RECORD} has the format {record['format']}, not {FORMAT}")
     modules: dict[str, Any] = record["modules"]
@@ -137,14 +138,12 @@ def _is_foreign(value: Any, module: ModuleType) -> bool:
     value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
     while isinstance(value, FunctionType):
         if value.__globals__ is vars(module):
-            # The name of a function is easily copied, but the file of its code is not.
-            return os.path.splitext(value.__code__.co_filename)[0] != _stem(module)
+            # Code that was executed inside the module has another file. Without a .py file, the
+            # code of every function names the place where it was compiled.
+            file = module.__file__ or ""
+            return file.endswith(".py") and value.__code__.co_filename != file
         if not str(value.__globals__.get("__name__")).startswith(_WRAPPING):
             return True
         value = vars(value).get("__wrapped__")
     kind = value if isinstance(value, type) else type(value)
     return callable(value) and kind.__module__ != module.__name__
-
-
-def _stem(module: ModuleType) -> str:
-    return os.path.splitext(module.__file__ or "")[0]

@@ -6,9 +6,12 @@ makes the status of them, which `doctor` judges and `metrics` prints.
 
 from __future__ import annotations
 
+from typing import Any
+
 from saltext.hotpath import _git, _hooks, _parts, config
 
-Parts = dict[str, dict[str, str]]
+Part = dict[str, Any]
+Parts = dict[str, Part]
 
 
 def wanted(opts: config.Opts) -> frozenset[str]:
@@ -17,25 +20,45 @@ def wanted(opts: config.Opts) -> frozenset[str]:
     return config.parse(opts.get("hotpath")).parts | ({_git.PART} if is_named else set())
 
 
-def parts(opts: config.Opts) -> Parts:
-    """Return each part's state in this process, which imports Salt's side of each to find out."""
-    for part in sorted(wanted(opts)):
+def parts(opts: config.Opts, daemon: str | None = None) -> Parts:
+    """Like `parts_so_far`, but first import Salt's side of each part to find out."""
+    asked = sorted(wanted(opts))
+    for part in (*asked, _parts.MONITORING) if asked else ():
         _hooks.check(part)
     for role in _git.ROLES:
         # This finds out whether the cache can have locks.
         _git.serves(role, opts)
-    return parts_so_far(opts)
+    for part in asked:
+        _parts.review_again(part, opts)
+    return parts_so_far(opts, daemon)
 
 
-def parts_so_far(opts: config.Opts) -> Parts:
-    """Return each part's state: ``on``, or else ``off`` or ``stood down`` with the reason."""
+def parts_so_far(opts: config.Opts, daemon: str | None = None) -> Parts:
+    """Describe each part in this process. `daemon` is its role, or None if it is a command."""
     asked = wanted(opts)
-    off = {"state": "off", "reason": "the hotpath setting does not turn it on"}
-    return {
-        part: state(_parts.obstacle(part)) if part in asked else dict(off) for part in config.PARTS
-    }
+    off = not_running("off", "the hotpath setting does not turn it on")
+    found = {it: _asked_for(it, daemon, opts) if it in asked else dict(off) for it in config.PARTS}
+    if asked and (obstacle := _parts.obstacle(_parts.MONITORING)):
+        found[_parts.MONITORING] = not_running("stood down", obstacle)
+    return found
 
 
-def state(obstacle: str | None) -> dict[str, str]:
-    """Describe a part that was asked for."""
-    return {"state": "on"} if obstacle is None else {"state": "stood down", "reason": obstacle}
+def running(part: str, daemon: str | None, opts: config.Opts) -> Part:
+    """Describe a part that is on."""
+    from saltext.hotpath._status import idle
+
+    reason = idle.reason(part, daemon, opts)
+    return {"state": "on", "serving": not reason, **({"reason": reason} if reason else {})}
+
+
+def not_running(state: str, reason: str) -> Part:
+    return {"state": state, "serving": False, "reason": reason}
+
+
+def _asked_for(part: str, daemon: str | None, opts: config.Opts) -> Part:
+    described = {} if _parts.obstacle(part, opts) else running(part, daemon, opts)
+    # Asking whether it has work can make a git part stand down.
+    if obstacle := _parts.obstacle(part, opts):
+        described = not_running("stood down", obstacle)
+    names = _parts.unreviewed(part)
+    return {**described, "unreviewed": names} if names else described

@@ -107,7 +107,7 @@ def idle_parts(opts: config.Opts, status: Status) -> Iterator[Finding]:
 
 def stock_faults(status: Status) -> Iterator[Finding]:
     """Name the faults of this side's parts that are not on. With none on, name both sides'."""
-    lacking = {part for part, it in status["parts"].items() if it["state"] != "on"}
+    lacking = {part for part in config.PARTS if status["parts"][part]["state"] != "on"}
     for side, parts in known_faults.PARTS.items():
         if side == status["daemon"]["role"] or lacking == set(config.PARTS):
             for part in (part for part in parts if part in lacking):

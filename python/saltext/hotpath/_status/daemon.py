@@ -35,13 +35,14 @@ class Daemon:
             "identity": procfs.identity(self.pid),
             "started": time.time(),
             "stopped": False,
-            "parts": _status.parts_so_far(opts),
+            "parts": _status.parts_so_far(opts, role),
         }
 
     def go_public(self) -> None:
         """Begin to leave records. Until something of ours runs, a daemon writes nothing."""
         self._is_public = True
-        _parts.listeners.append(self._note_stand_down)
+        _parts.listeners.append(self._note_change)
+        _parts.announce_part(_parts.MONITORING)
         with _reporting_failure():
             self.record["versions"] = versions(with_libraries=True)
             opts = self._opts
@@ -49,6 +50,9 @@ class Daemon:
                 # It reports beside its master, whose config file goes by this odd name.
                 opts = salt.config.master_config(opts["_minion_conf_file"])
             self._make_folder(opts)
+            # A beacon that names our module has its part reviewed, though the part is off.
+            for part in ("beacons", _parts.MONITORING):
+                self._note_change(part)
             with contextlib.suppress(saved_config.UnreadableError):
                 self.record["config"] = vars(saved_config.fingerprint(opts))
             is_masterless = self.role == "minion" and opts.get("file_client") == "local"
@@ -91,10 +95,15 @@ class Daemon:
         if self._is_public:
             self.publish("daemon", self.record)
 
-    def _note_stand_down(self, part: str, reason: str) -> None:
-        if self.record["parts"].get(part) == {"state": "on"}:
-            self.record["parts"][part] = _status.state(reason)
+    def _note_change(self, part: str) -> None:
+        parts = self.record["parts"]
+        is_on = part not in parts or parts[part]["state"] == "on"
+        if is_on and (reason := _parts.obstacle(part, self._opts)):
+            parts[part] = {**parts.get(part, {}), **_status.not_running("stood down", reason)}
             self.publish(f"stood-down-{part}", {"reason": reason})
+        if (names := _parts.unreviewed(part)) and names != parts[part].get("unreviewed"):
+            parts[part]["unreviewed"] = names
+            self.publish(f"unreviewed-{part}", {"names": names})
 
 
 @contextlib.contextmanager
@@ -106,7 +115,7 @@ def running(role: str, opts: config.Opts) -> Iterator[None]:
         if _status.wanted(opts):
             if role == "master":
                 # A minion would pay in memory for importing Salt's side of every part.
-                current.record["parts"] = _status.parts(opts)
+                current.record["parts"] = _status.parts(opts, role)
             current.go_public()
     daemon = current
     daemon.set_stopped(False)
@@ -145,7 +154,7 @@ def versions(*, with_libraries: bool) -> dict[str, Any]:
 def installed_version() -> str | None:
     try:
         metadata = importlib.metadata.distribution("saltext-hotpath").read_text("METADATA")
-    except importlib.metadata.PackageNotFoundError:
+    except (importlib.metadata.PackageNotFoundError, OSError, ValueError):
         return None
     # `importlib.metadata.version` would parse all of it, with the README, as an email.
     found = re.search(r"^Version: *(\S+)", metadata or "", re.MULTILINE)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import salt.version
+
 from saltext.hotpath import _compat
 
 #: The parts that matter on each side.
@@ -25,8 +27,12 @@ def ended_by(part: str) -> Iterator[str]:
         yield f"keeps a stale git lock when its holder dies {when}, so that updates stop"
     elif part == "git_provider":
         yield "leaks a descriptor and memory for each commit that pygit2 fetches"
-    elif part == "request_client" and not _compat.reconnects_after_a_lost_reply():
-        yield "wedges a minion for good when one reply is lost"
-        yield "floods a minion's log with tracebacks when it starts behind a stuck master"
+    elif part == "request_client":
+        # These two were mended inside a function, so only the release's number tells.
+        release = tuple(salt.version.__version_info__[:2])
+        if (3006, 3) <= release <= (3006, 14):
+            yield "wedges a minion for good when one reply is lost"
+        if release == (3006, 6):
+            yield "floods a minion's log with tracebacks when it starts behind a stuck master"
     elif part == "request_broker":
         yield "lets a herd of pillar requests collapse the master, which renders for those who left"

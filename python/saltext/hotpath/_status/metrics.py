@@ -30,6 +30,10 @@ DAEMON = (
 BUILD = (Metric("build_info", "one", "The versions of saltext-hotpath and of Salt."),)
 LIBRARY = (Metric("library_info", "one", "The version of a bundled library."),)
 PART = (Metric("part_state", "is_so", "Whether the part is in this state."),)
+PART_WORK = (
+    Metric("part_serving", "serving", "Whether the part is on and has work in this daemon."),
+    Metric("part_unreviewed_definitions", "unreviewed", "Its pieces of Salt that are unreviewed."),
+)
 CLIENT = (
     Metric("client_requests_total", "requests", "Requests made by the daemon and its jobs."),
     Metric("client_replies_total", "replies", "Requests that were answered."),
@@ -135,6 +139,7 @@ def _groups(status: Status) -> Iterator[Group]:
         for state in ("on", "off", "stood down"):
             labels = {"part": part, "state": state.replace(" ", "_")}
             yield PART, labels, {"is_so": it["state"] == state}
+        yield PART_WORK, {"part": part}, {**it, "unreviewed": len(it.get("unreviewed", ()))}
     yield CLIENT, {}, status["client"]
     for name, it in status.get("beacons", {}).items():
         yield BEACON, {"beacon": name}, it

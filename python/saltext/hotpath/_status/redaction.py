@@ -8,14 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from saltext.hotpath import _git, _redact, config
-from saltext.hotpath._status import stock_remotes
+from saltext.hotpath import _git, _git_roles, _redact, config
 
 
 def apply(entries: Iterable[dict[str, Any]], opts: config.Opts) -> list[dict[str, Any]]:
     """Return the `entries`, each of which describes a remote or a lock, without secrets."""
     configured = {
-        role: [written for written, _ in stock_remotes.entries(role, opts)] for role in _git.ROLES
+        role: [written for written, _ in _git_roles.remotes(role, opts)] for role in _git.ROLES
     }
     return [_redacted(entry, configured[entry["role"]]) for entry in entries]
 

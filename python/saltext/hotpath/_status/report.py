@@ -6,7 +6,7 @@ import time
 from datetime import datetime, timezone
 from typing import Any
 
-from saltext.hotpath import _git, _parts, _status, config
+from saltext.hotpath import _git, _hooks, _parts, _status, config
 from saltext.hotpath._git import health
 from saltext.hotpath._status import (
     daemon,
@@ -63,7 +63,7 @@ def status(opts: config.Opts, sightings: list[Sighting] | None = None) -> Status
 
 def _of_daemon(found: Sighting, opts: config.Opts) -> Status:
     if found.is_running:
-        parts = found.parts()
+        parts = _parts_of_running(found, opts)
         versions = found.record.get("versions") or daemon.versions(with_libraries=False)
     else:
         # All that there is to tell is what a command such as salt-call runs.
@@ -76,6 +76,21 @@ def _of_daemon(found: Sighting, opts: config.Opts) -> Status:
         "parts": parts,
         "client": found.client(),
     }
+
+
+def _parts_of_running(found: Sighting, opts: config.Opts) -> _status.Parts:
+    if "versions" not in found.record and _status.wanted(opts):
+        _hooks.check(_parts.MONITORING)
+        if _parts.obstacle(_parts.MONITORING):
+            # The daemon may be unable to leave a record. It runs the same code as this process.
+            return _status.parts(opts, found.role)
+    parts = found.parts()
+    for part, it in parts.items():
+        # A daemon that an earlier version started has not recorded this.
+        if "serving" not in it:
+            is_on = it["state"] == "on"
+            it.update(_status.running(part, found.role, opts) if is_on else {"serving": False})
+    return parts
 
 
 def _git_state(found: Sighting, parts: _status.Parts, opts: config.Opts) -> Status:

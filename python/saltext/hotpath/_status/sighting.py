@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from saltext.hotpath import _status, _store, config
+from saltext.hotpath import _parts, _status, _store, config
 from saltext.hotpath._status import daemon, procfs
 
 _COUNTERS = ("requests", "replies", "timeouts", "reconnects")
@@ -37,9 +37,13 @@ class Sighting:
 
     def parts(self) -> _status.Parts:
         """Return the parts of a running daemon, in any of whose processes one may stand down."""
-        late = {part: self.read(f"stood-down-{part}") for part in config.PARTS}
-        stood_down = {part: _status.state(it["reason"]) for part, it in late.items() if it}
-        return {**self.record["parts"], **stood_down}
+        parts = {part: dict(it) for part, it in self.record["parts"].items()}
+        for part in (*config.PARTS, _parts.MONITORING):
+            if late := self.read(f"stood-down-{part}"):
+                parts.setdefault(part, {}).update(_status.not_running("stood down", late["reason"]))
+            if late := self.read(f"unreviewed-{part}"):
+                parts[part]["unreviewed"] = late["names"]
+        return parts
 
     def client(self) -> dict[str, int]:
         if self.is_running and self.parts()["request_client"]["state"] == "on":

@@ -45,6 +45,8 @@ def daemon(opts: config.Opts, status: Status) -> Iterator[Finding]:
                 else "Install a saltext-hotpath that suits this Salt and system, and restart.",
             )
 
+    yield from _unreviewed_salt(role, status)
+
     client = status["client"]
     if client and client["timeouts"] >= max(3, client["requests"] / 10):
         yield Finding(
@@ -52,6 +54,20 @@ def daemon(opts: config.Opts, status: Status) -> Iterator[Finding]:
             "requests_timing_out",
             f"{client['timeouts']} of the {role}'s {client['requests']} requests have timed out.",
             "Check the network, and run hotpath.doctor on the master.",
+        )
+
+
+def _unreviewed_salt(role: str, status: Status) -> Iterator[Finding]:
+    parts = {part: it["unreviewed"] for part, it in status["parts"].items() if "unreviewed" in it}
+    if parts:
+        names = sorted({name for some in parts.values() for name in some})
+        yield Finding(
+            WARNING,
+            "unreviewed_salt",
+            f"The {role}'s Salt {status['versions']['salt']} has unreviewed code that we replace "
+            f"or rely on in {', '.join(parts)}: {', '.join(names)}.",
+            "Install a saltext-hotpath that knows this Salt, and restart. Until then, a fix in "
+            "that code applies only where the part is off or has stood down.",
         )
 
 

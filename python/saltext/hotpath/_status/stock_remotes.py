@@ -11,11 +11,11 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
-from saltext.hotpath import _alerts, _git, _log, _parts, _redact, _store, config
+from saltext.hotpath import _alerts, _git, _git_roles, _log, _parts, _redact, _store, config
 
 _LONGEST_ERROR = 500
 _NOT_YET = dict.fromkeys(
@@ -44,10 +44,10 @@ def configured(opts: config.Opts) -> list[Configured]:
     if not _parts.is_on("git_locks", opts):
         return []
     return [
-        _identify(role, written, name)
+        _identify(role, written, options.get("name"))
         for role in _git.ROLES
         if not _git.serves(role, opts)
-        for written, name in entries(role, opts)
+        for written, options in _git_roles.remotes(role, opts)
     ]
 
 
@@ -152,32 +152,6 @@ def _commit(provider: Any, name: str) -> str | None:
             return str(provider.repo.git.rev_parse("--verify", revision))
         return str(provider._run_git(["rev-parse", "--verify", revision]).stdout.decode().strip())
     return None
-
-
-def entries(role: str, opts: config.Opts) -> Iterator[tuple[str, object]]:
-    """Yield each remote as it is written, and its name. Salt reports what is malformed."""
-    if role == "gitfs":
-        is_used = any(it in (opts.get("fileserver_backend") or ()) for it in ("git", "gitfs"))
-        blocks = [opts.get("gitfs_remotes")] if is_used else []
-    elif role == "git_pillar":
-        blocks = _values("git", opts.get("ext_pillar"))
-    else:
-        blocks = [opts.get("winrepo_remotes"), opts.get("winrepo_remotes_ng")]
-    for entry in (entry for block in blocks for entry in _items(block)):
-        if isinstance(entry, str):
-            yield entry, None
-        elif isinstance(entry, Mapping):
-            for written, options in entry.items():
-                yield str(written), next(iter(_values("name", options)), None)
-
-
-def _items(listed: object) -> list[Any]:
-    return list(listed) if isinstance(listed, (list, tuple)) else []
-
-
-def _values(key: str, listed: object) -> list[Any]:
-    """Return the values of `key` in a list of mappings."""
-    return [it[key] for it in _items(listed) if isinstance(it, Mapping) and key in it]
 
 
 def _identify(role: str, written: str, name: object) -> Configured:

@@ -12,9 +12,11 @@ def _onedirs():
 
 
 @pytest.fixture
-def onedir_of(_onedirs):
+def onedir_of(_onedirs, monkeypatch):
     """Return a Salt's install, which all tests share, with nothing in its extras folder."""
     folder, built = _onedirs
+    # Daemons inherit this, and their user may not be allowed into the checkout.
+    monkeypatch.chdir(folder)
 
     def fresh(salt):
         if salt not in built:

@@ -52,6 +52,9 @@ def play(conf, how):
         folders = salt.loader._module_dirs(opts, kind)
         ours = [it for it in folders if "saltext" in it]
         len(salt.loader.LazyLoader(ours, opts, tag=kind))
+    with contextlib.suppress(Exception):
+        parts = salt.loader.runner(opts)["hotpath.status"]()["parts"]
+        print("parts:", *{it["state"] for it in parts.values()})
     print("git is served:", "gitfs.envs" in salt.loader.fileserver(opts, ["gitfs"]))
 
 

@@ -6,6 +6,7 @@ With ``EVERY_FILE=1``, each file and folder suffers each damage, which takes a q
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -70,6 +71,9 @@ def test_salt_runs_and_names_the_damage(salt, onedir_of, scratch):
     onedir.shell(f"salt-pip install --no-index {shipped()}")
     scratch.chmod(0o755)
     config = {"hotpath": True, "gitfs_provider": "hotpath", "fileserver_backend": ["gitfs"]}
+    # salt-run loads every runner, which is most of its time. That of the cloud has pkg_resources.
+    runners = {it.stem for it in onedir.root.glob("lib/*/site-packages/salt/runners/*.py")}
+    config["disable_runners"] = sorted(runners - {"cloud"})
     (scratch / "master" / "cache" / "proc").mkdir(parents=True)
     master = onedir.master(scratch / "master", **config)
 
@@ -89,6 +93,9 @@ def test_salt_runs_and_names_the_damage(salt, onedir_of, scratch):
             expected += [fix]  # The log must do without the doctor.
         else:
             expected += [fix, '"install_faulty"']
-        if not all(it in output for it in expected):
+        is_lost = is_needed(path, how) and how != ROOTS and "-info" not in str(path)
+        if not all(it in output for it in expected) or (
+            is_lost and re.search("parts:.* on", output)
+        ):
             wrong.append(f"{path}, {how}:\n{output}")
     assert not wrong, "\n".join(wrong)

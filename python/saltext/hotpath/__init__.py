@@ -55,6 +55,8 @@ def _install_hooks() -> tuple[str, str] | None:
             # Salt would stop at that file. After an error here, it logs that and skips our folders.
             raise
         if damage is None:
+            # With no native module every part stands down, so none claims to be on without hooks.
+            sys.modules[f"{__name__}._native"] = None  # type: ignore[assignment]
             return (
                 f"saltext-hotpath cannot be loaded from {folder}: {error}.",
                 "Install it again, with --force-reinstall and under umask 022, and restart.",

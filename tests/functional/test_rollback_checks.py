@@ -2,14 +2,17 @@
 
 import copy
 import logging
+import re
 
 import pytest
 import salt.beacons
 import salt.beacons.service
 import salt.utils.gitfs
+import yaml
 
 from saltext.hotpath._status import install
 from tests.support.daemons import Master, Minion
+from tests.unit.test_docs import yaml_blocks
 
 REFUSES, DIFFERS = "stock_refuses", "stock_differs"
 MASK = {"mask": ["create"]}
@@ -141,3 +144,12 @@ def test_each_refused_remote_is_listed_without_its_secrets(scratch, caplog):
     assert [it for it, _ in findings] == [REFUSES, REFUSES]
     assert "hunter" not in str(findings) + caplog.text
     assert not (scratch / "cache" / "gitfs").exists()
+
+
+def test_stock_accepts_the_manuals_examples_but_for_our_names(scratch):
+    blocks = [it.values[0] for it in yaml_blocks()]
+    examples = [it for it in blocks if re.search(r"(?m)^(beacons|\w+_remotes|ext_pillar):", it)]
+    assert examples
+    for config in map(yaml.safe_load, examples):
+        node = (Minion if "beacons" in config else Master)(scratch, **config)
+        assert [it for it in found(node) if "which stock Salt lacks" not in it[1]] == []

@@ -24,6 +24,7 @@ DAMAGES = UNREADABLE, ROOTS, MISSING, TRUNCATED = (
     "truncated",
 )
 #: Each of these is needed in another way. The other files are like ``_broker/worker.py``.
+#: The two Salts take turns. The last is for the oldest, whose pkg_resources lists each dist-info.
 CASES = [
     ("_broker/worker.py", MISSING),
     ("_broker", UNREADABLE),
@@ -78,7 +79,8 @@ def test_salt_runs_and_names_the_damage(salt, onedir_of, scratch):
     master = onedir.master(scratch / "master", **config)
 
     package = onedir.extras / "saltext" / "hotpath"
-    cases = [(next(package.glob(pattern)).resolve(), how) for pattern, how in CASES]
+    share = CASES[salt == OLDEST :: 2]
+    cases = [(next(package.glob(pattern)).resolve(), how) for pattern, how in share]
     cases = every_case(onedir.extras) if os.environ.get("EVERY_FILE") else cases
     scene = Path(__file__).with_name("damage_scene.py")
     (scratch / "cases").write_text(json.dumps(cases, default=str))

@@ -7,7 +7,11 @@ Fire an event for each change to the configured files. It takes the stock beacon
       web_config:
         - beacon_module: hotpath_inotify
         - files:
-            /etc/nginx: {mask: [close_write], recurse: True, auto_add: True, exclude: ["*.swp"]}
+            /etc/nginx:
+              mask: [close_write]
+              recurse: True
+              auto_add: True
+              exclude: ["/etc/nginx/*.swp"]
 """
 
 from __future__ import annotations

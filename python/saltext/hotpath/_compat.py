@@ -23,7 +23,7 @@ def tornado(module: str) -> Any:
 
 
 def git_machine_id(provider: Any) -> str | None:
-    """Return the id that a git provider writes into its locks. Salt 3006.6 writes none."""
+    """Return the id that a git provider writes into its locks, from 3006.9 and 3007.2 on."""
     return str(provider.mach_id) if hasattr(provider, "mach_id") else None
 
 
@@ -55,10 +55,3 @@ def reclaims_some_git_locks() -> bool:
     import salt.utils.gitfs
 
     return hasattr(salt.utils.gitfs, "gitfs_finalize_cleanup")
-
-
-def reconnects_after_a_lost_reply() -> bool:
-    """Return whether Salt's request client does. That shows in no name, so this goes by number."""
-    import salt.version
-
-    return bool(salt.version.__version_info__[:2] > (3006, 6))

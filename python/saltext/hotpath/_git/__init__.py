@@ -59,7 +59,7 @@ def serves(role: str, opts: config.Opts) -> bool:
     ):
         return False
     _require_kernel_locks(opts["cachedir"])
-    return _parts.can_run(PART)
+    return _parts.can_run(PART, opts)
 
 
 @functools.lru_cache(16)

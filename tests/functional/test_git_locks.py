@@ -45,6 +45,10 @@ from tests.support.logs import warnings_of
 from tests.support.waiting import wait_for
 
 WITH_SUBPROCESSES = [name for name in PROVIDERS if name != "pygit2"]
+#: Gitcli has a working tree from the release that also checks out commit ids.
+GITCLI_CHECKS_OUT = hasattr(salt.utils.gitfs.GitProvider, "checks_out_to_working_dir")
+WITH_CHECKOUTS = [name for name in PROVIDERS if name != "gitcli" or GITCLI_CHECKS_OUT]
+FATAL_FILES = {"a": "a", "data.sls": "new", "fatal": "x" * 100_000, "z": "z"}
 #: Above the kernel's highest pid.
 NO_PID = 2**22 + 1
 
@@ -77,6 +81,31 @@ def run(cache, monkeypatch):
 def backdate(path, seconds):
     then = time.time() - seconds
     os.utime(path, (then, then))
+
+
+def working_tree(remote):
+    is_bare = remote.provider == "gitcli"
+    return Path(remote.get_salt_working_dir() if is_bare else remote.get_cachedir())
+
+
+def commit_fatal_files(cache):
+    return cache.upstream.commit({**FATAL_FILES, ".gitattributes": "fatal filter=die\n"})
+
+
+def check_out_with_filter(remote, command):
+    """Have git run `command` when it comes to the fatal file. With pygit2, die there."""
+    if remote.provider == "pygit2":
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    os.environ.update(
+        GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="filter.die.smudge", GIT_CONFIG_VALUE_0=command
+    )
+    remote.checkout(fetch_on_fail=False)
+
+
+def die_at_the_fatal_file(remote):
+    assert Child(lambda: check_out_with_filter(remote, f"kill -9 -{os.getpid()}")).wait() < 0
 
 
 def test_without_kernel_locks_stock_runs_and_one_warning_says_why(cache, remote, caplog):
@@ -289,40 +318,75 @@ class TestDeath:
         assert not lock_file(remote).exists()
         assert cache.next_update_works(remote)
 
-    @pytest.mark.parametrize("provider", ["pygit2", "gitpython"])
-    @pytest.mark.parametrize("target", ["first checkout", "later checkout", "tag"])
+    @pytest.mark.parametrize(
+        ("provider", "target"),
+        [(it, to) for it in WITH_CHECKOUTS for to in ("first checkout", "later checkout", "tag")]
+        # Stock's checkout of a commit id raises under pygit2.
+        + [(it, "commit") for it in WITH_SUBPROCESSES if GITCLI_CHECKS_OUT],
+    )
     @pytest.mark.parametrize("role", ["git_pillar", "winrepo"])
     def test_in_the_middle_of_a_checkout(self, scratch, role, provider, target):
         cache = Cache(scratch, role, provider)
         if target == "later checkout":
             cache.remote().checkout()
-        files = {"a": "a", "data.sls": "new", "fatal": "x" * 100_000, "z": "z"}
-        cache.upstream.commit({**files, ".gitattributes": "fatal filter=die\n"})
+        commit = commit_fatal_files(cache)
         if target == "tag":
             cache.upstream.git("tag", "v1")
             cache.remotes[0] = f"v1 {cache.upstream.url}"
+        elif target == "commit":
+            cache.remotes[0] = f"{commit} {cache.upstream.url}"
         cache.remote().fetch()
+        die_at_the_fatal_file(cache.remote())
 
-        def die_at_the_fatal_file():
-            if provider == "pygit2":
-                signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-                resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-            os.environ.update(
-                GIT_CONFIG_COUNT="1",
-                GIT_CONFIG_KEY_0="filter.die.smudge",
-                GIT_CONFIG_VALUE_0=f"kill -9 -{os.getpid()}",
-            )
-            cache.remote().checkout()
-
-        assert Child(die_at_the_fatal_file).wait() < 0
         remote = cache.remote()
-        tree = Path(remote.get_cachedir())
+        tree = working_tree(remote)
         assert [(tree / name).exists() for name in "az"] == [True, False]
         (tree / "setup.exe").write_text("an operator's own")
         assert remote.checkout(fetch_on_fail=False)
-        assert {name: (tree / name).read_text() for name in files} == files
-        assert git(tree, "status", "--porcelain") == ("?? setup.exe" if role == "winrepo" else "")
+        assert {name: (tree / name).read_text() for name in FATAL_FILES} == FATAL_FILES
+        status = git(tree, f"--git-dir={remote.gitdir}", "--work-tree=.", "status", "--porcelain")
+        assert status == ("?? setup.exe" if role == "winrepo" else "")
+
+    @pytest.mark.parametrize(
+        ("provider", "victim"),
+        [(it, "all") for it in WITH_CHECKOUTS]
+        + [(it, "git alone") for it in WITH_CHECKOUTS if it != "pygit2"],
+    )
+    def test_half_a_checkout_is_undone_after_a_roll_back(self, scratch, provider, victim):
+        cache = Cache(scratch, provider=provider)
+        remote = cache.remote()
+        tree = Path(remote.checkout())
+        before = sorted(os.listdir(tree))
+        commit_fatal_files(cache)
+        remote.fetch()
+        if victim == "all":
+            die_at_the_fatal_file(remote)
+        else:
+            assert Child(lambda: check_out_with_filter(remote, "kill -9 $PPID")).wait() == 0
+        assert (tree / "data.sls").read_text() == "new"
+
+        cache.upstream.git("reset", "--hard", "HEAD~")
+        remote.fetch()
+        assert remote.checkout() == str(tree)
+        assert (tree / "data.sls").read_text() == "version: 1\n"
+        assert sorted(os.listdir(tree)) == before
+
+    def test_mending_a_tree_spares_locks_and_other_environments(self, scratch):
+        cache = Cache(scratch, provider=WITH_CHECKOUTS[-1])
+        cache.upstream.git("branch", "dev")
+        cache.upstream.git("tag", "dev/one")
+        cache.remotes[0] = f"__env__ {cache.upstream.url}"
+        outer = cache.remote(pillarenv="dev")
+        outer.checkout()
+        inner = Path(cache.remote(pillarenv="dev/one").checkout())
+        stray = working_tree(outer) / "stray"
+        with holder(outer):
+            with holder(outer, "checkout", first=stray.touch) as child:
+                child.kill()
+            outer.checkout()
+            assert lock_file(outer).exists()
+        assert not stray.exists()
+        assert (inner / "data.sls").exists()
 
     def test_a_checkout_that_a_signal_unwinds_is_mended(self, remote):
         data = Path(remote.checkout(), "data.sls")

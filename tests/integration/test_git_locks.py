@@ -67,10 +67,9 @@ from salt.pillar import git_pillar
 parts = {hotpath} and ["git_locks"]
 opts = dict(salt.config.master_config(None), cachedir=sys.argv[1], hotpath=parts)
 salt.loader.render(opts, {{}})
-(remote,) = salt.utils.gitfs.GitPillar(
-    opts, [sys.argv[2]], git_pillar.PER_REMOTE_OVERRIDES, git_pillar.PER_REMOTE_ONLY,
-    git_pillar.GLOBAL_ONLY,
-).remotes
+names = "PER_REMOTE_OVERRIDES", "PER_REMOTE_ONLY", "GLOBAL_ONLY"
+declared = [getattr(git_pillar, name) for name in names if hasattr(git_pillar, name)]
+(remote,) = salt.utils.gitfs.GitPillar(opts, [sys.argv[2]], *declared).remotes
 assert remote.fetch() and remote.checkout()
 with remote.gen_lock(), open(remote._get_lock_file()) as lock:
     print("hotpath-lock" in lock.read(), bool(sys.modules.get("saltext.hotpath._native")))

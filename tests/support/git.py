@@ -71,3 +71,9 @@ def pillar_files(**values):
     """Return the files of a pillar repository that gives every minion `values`."""
     data = "".join(f"{key}: {value}\n" for key, value in values.items())
     return {"top.sls": "base: {'*': [data]}\n", "data.sls": data}
+
+
+def declared_options(module):
+    """Return the keywords with which Salt's `module` declares its remotes' options, if it does."""
+    names = ("PER_REMOTE_OVERRIDES", "PER_REMOTE_ONLY", "GLOBAL_ONLY")
+    return {name.lower(): getattr(module, name) for name in names if hasattr(module, name)}

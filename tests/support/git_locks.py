@@ -26,7 +26,7 @@ from salt.exceptions import GitLockError
 
 import saltext.hotpath  # noqa: F401  (In a Salt program, the loader does this.)
 from tests.support.daemons import is_alive
-from tests.support.git import Repository, git, pillar_files
+from tests.support.git import Repository, declared_options, git, pillar_files
 from tests.support.git_servers import HOST, HttpServer, Relay
 from tests.support.waiting import wait_for
 
@@ -69,12 +69,8 @@ class Cache:
     def open(self, **changes):
         """Return a new ``GitFS``, ``GitPillar`` or ``WinRepo``."""
         kind, module = _ROLES[self.role]
-        keys = {"per_remote_overrides": module.PER_REMOTE_OVERRIDES}
-        keys["per_remote_only"] = module.PER_REMOTE_ONLY
-        if self.role != "gitfs":
-            keys["global_only"] = module.GLOBAL_ONLY
         salt.utils.gitfs.GitFS.instance_map.clear()
-        return kind({**self.opts, **changes}, self.remotes, **keys)
+        return kind({**self.opts, **changes}, self.remotes, **declared_options(module))
 
     def remote(self, **changes):
         (remote,) = self.open(**changes).remotes

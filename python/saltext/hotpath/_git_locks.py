@@ -7,6 +7,7 @@ import errno
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from salt.exceptions import GitLockError
@@ -80,7 +81,27 @@ class RemoteLock:
         if hold := self._holds.pop(self._key, None):
             hold.make_manual()
 
-    def interrupt(self) -> None:
+    @contextlib.contextmanager
+    def noticing_interruption(self) -> Iterator[None]:
+        """Leave the sign of a death if the work in the block is cut short, though we live on."""
+        was_index_locked = self._is_index_locked()
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            # On its way out Python may kill git, which then leaves its lock files behind.
+            self._interrupt()
+            raise
+        finally:
+            # Git alone was killed, with half of the files written and HEAD as it was.
+            if self._is_index_locked() and not was_index_locked:
+                self._interrupt()
+
+    def _is_index_locked(self) -> bool:
+        git_dir = getattr(self._provider, "gitdir", None)
+        is_checkout = self._type == "checkout" and git_dir is not None
+        return is_checkout and os.path.exists(f"{git_dir}/index.lock")
+
+    def _interrupt(self) -> None:
         """Let go as a dying holder would, because a signal has cut the work short."""
         if hold := self._holds.get(self._key):
             hold.abandon()

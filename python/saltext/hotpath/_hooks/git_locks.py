@@ -54,6 +54,10 @@ def _plan(gitfs: ModuleType) -> list[tuple[object, str, Function]]:
         (gitfs.GitPython, "checkout", ("fetch_on_fail",), _checkout),
         (gitfs.Pygit2, "checkout", ("fetch_on_fail",), _checkout),
     ]
+    # Before gitcli had a working tree, its checkout wrote nothing.
+    if getattr(gitcli := getattr(gitfs, "GitCLI", None), "checks_out_to_working_dir", False):
+        require(gitcli, "_run_git", "self", "git_args", "kwargs")
+        methods.append((gitfs.GitCLI, "checkout", ("fetch_on_fail",), _checkout))
     changes: list[tuple[object, str, Function]] = [
         (owner, name, _when_on(ours, require(owner, name, "self", *parameters)))
         for owner, name, parameters, ours in methods
@@ -128,13 +132,9 @@ def _clear(_: Function, provider: Any, lock_type: str = "update") -> Any:
 def _hold(
     stock: Function, provider: Any, lock_type: str = "update", *args: Any, **kwargs: Any
 ) -> Iterator[Any]:
-    with stock(provider, lock_type, *args, **kwargs) as value:
-        try:
-            yield value
-        except (KeyboardInterrupt, SystemExit):
-            # On its way out Python may kill git, which then leaves its lock files behind.
-            _lock_of(provider, lock_type).interrupt()
-            raise
+    lock = _lock_of(provider, lock_type)
+    with stock(provider, lock_type, *args, **kwargs) as value, lock.noticing_interruption():
+        yield value
 
 
 def _set_manually(stock: Function, provider: Any) -> Any:

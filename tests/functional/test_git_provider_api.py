@@ -7,7 +7,8 @@ import salt.runners.winrepo
 import salt.utils.gitfs
 from salt.exceptions import FileserverConfigError, GitLockError
 
-from tests.support.git import Repository
+from saltext.hotpath import _compat
+from tests.support.git import Repository, declared_options
 from tests.support.git_provider import Files, Pillars, files_under, link, master_opts, remote
 
 
@@ -24,8 +25,7 @@ def gitfs(folder, entry, provider="hotpath"):
     return salt.utils.gitfs.GitFS(
         master_opts(folder, gitfs_provider=provider),
         [entry],
-        per_remote_overrides=salt.fileserver.gitfs.PER_REMOTE_OVERRIDES,
-        per_remote_only=salt.fileserver.gitfs.PER_REMOTE_ONLY,
+        **declared_options(salt.fileserver.gitfs),
     )
 
 
@@ -84,13 +84,17 @@ ROLES = {
 }
 
 
+#: From Salt 3008.7 on, only stock's ``init_remotes`` heeds what its caller declares.
+IS_FIXED = bool(_compat.fixed_git_options("gitfs"))
+
+
 def build(folder, role, provider, entries, more=(), less=(), later=False, **opts):
     """Call a constructor with its usual option names, and `more` or `less` of them."""
     kind, module = ROLES[role]
     names = ["per_remote_overrides", "per_remote_only"] + ["global_only"] * (role != "gitfs")
+    usual = declared_options(module) or _compat.fixed_git_options(role)
     declared = {
-        it: tuple(name for name in getattr(module, it.upper()) if name not in less)
-        + dict(more).get(it, ())
+        it: tuple(name for name in usual[it] if name not in less) + dict(more).get(it, ())
         for it in names
     }
     salt.utils.gitfs.GitFS.instance_map.clear()
@@ -114,7 +118,8 @@ def test_a_callers_own_options_are_attributes(scratch, repo, role, later):
             "global_only": ("site",),
         }
         shared = {f"{role}_tier": 1, f"{role}_site": "here"}
-        made = build(scratch, role, provider, entries, more, later=later, **shared)
+        is_later = later or (IS_FIXED and provider == "pygit2")
+        made = build(scratch, role, provider, entries, more, later=is_later, **shared)
         assert made.provider == provider
         names = (*own, "site", "password", "insecure_auth")
         return [{name: getattr(it, name, "unset") for name in names} for it in made.remotes]
@@ -136,18 +141,24 @@ def test_a_callers_own_options_are_attributes(scratch, repo, role, later):
 def test_options_that_a_caller_rules_out_are_refused(scratch, repo, provider, own, more, less):
     entries = [remote(repo.url, **own)]
     with pytest.raises(FileserverConfigError):
-        build(scratch, "git_pillar", provider, entries, more, less, git_pillar_site="here")
+        build(
+            scratch, "git_pillar", provider, entries, more, less, IS_FIXED, git_pillar_site="here"
+        )
 
 
 @pytest.mark.parametrize("provider", ["hotpath", "pygit2"])
 def test_an_option_that_a_caller_leaves_out_has_no_global_value(scratch, repo, provider):
     made = build(scratch, "git_pillar", provider, [repo.url], less=["root"], git_pillar_root="salt")
-    assert made.remotes[0].root() == ""
+    assert made.remotes[0].root() == ("salt" if IS_FIXED else "")
 
 
 def test_an_option_with_the_name_of_an_attribute_of_ours_is_left_to_stock(scratch, repo):
     entries, more = [remote(repo.url, options="x")], {"per_remote_only": ("options",)}
-    assert build(scratch, "git_pillar", "hotpath", entries, more).remotes[0].options == "x"
+    if IS_FIXED:
+        with pytest.raises(FileserverConfigError):
+            build(scratch, "git_pillar", "hotpath", entries, more)
+    else:
+        assert build(scratch, "git_pillar", "hotpath", entries, more).remotes[0].options == "x"
 
 
 def test_a_cache_root_keeps_a_caller_out_of_the_masters_cache(scratch, repo):

@@ -26,7 +26,7 @@ HOOKS = package(
     *("beacon_changes", "beacon_minion", "beacon_names", "beacon_ticks"),
     *("connect_master", "request_client", "sign_in_race", "zeromq_clients"),
     *("git_commit_saltenv", "git_fetches", "git_file_client", "git_locks"),
-    *("git_pillar_errors", "git_provider", "git_runners"),
+    *("git_grains_sync", "git_pillar_errors", "git_provider", "git_runners"),
 )
 ALWAYS = {
     *("config", "_compat", "_files", "_log", "_parts", "_store"),

@@ -16,6 +16,7 @@ import salt.pillar.git_pillar
 import salt.utils.gitfs
 
 import saltext.hotpath  # noqa: F401  (In a Salt program, the loader does this.)
+from tests.support.git import declared_options
 
 
 @functools.cache
@@ -115,13 +116,10 @@ class Pillars:
         self.opts = master_opts(folder, **{"ext_pillar": [{"git": remotes}], **opts})
 
     def open(self, pillarenv=None):
-        module = salt.pillar.git_pillar
         return salt.utils.gitfs.GitPillar(
             {**self.opts, "pillarenv": pillarenv},
             self.remotes,
-            per_remote_overrides=module.PER_REMOTE_OVERRIDES,
-            per_remote_only=module.PER_REMOTE_ONLY,
-            global_only=module.GLOBAL_ONLY,
+            **declared_options(salt.pillar.git_pillar),
         )
 
     def update(self):

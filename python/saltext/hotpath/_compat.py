@@ -45,6 +45,19 @@ def gitfs_links_may_leave_root() -> bool:
     return bool(salt.utils.path.join("root", "../file", use_posixpath=True) == "file")
 
 
+def fixed_git_options(role: str) -> dict[str, tuple[str, ...]]:
+    """Return the options that a git role's constructor declares, whatever its caller passes.
+
+    They are keyed by the constructor's argument. Before Salt 3008.7 there are none.
+    """
+    import salt.utils.gitfs
+
+    prefix, stock = role.removeprefix("git_"), vars(salt.utils.gitfs)
+    arguments = ("per_remote_overrides", "per_remote_only", "global_only")
+    constants = {it: f"{prefix}_{it}".upper() for it in arguments}
+    return {it: tuple(stock[name]) for it, name in constants.items() if name in stock}
+
+
 def closes_beacons_on_refresh() -> bool:
     import salt.beacons
 

@@ -123,8 +123,11 @@ class CheckoutRemote(Remote, abc.ABC):
         return ref.isascii() and self.native.may_hide(ref, self._kinds(ref, configured))
 
     def _kinds(self, ref: str, configured: bool) -> list[str]:
+        if configured:
+            # Stock checks out the branch or tag that the config names, whatever ref_types says.
+            return list(dict.fromkeys([*self.ref_types, "branch", "tag"]))
         # By trying short ids, a minion could read every old version of the pillar.
-        return [it for it in self.ref_types if it != "sha" or configured or len(ref) == 40]
+        return [it for it in self.ref_types if it != "sha" or len(ref) == 40]
 
     def mend(self, error: GitError) -> None:
         """Fetch again after a read has failed, since that replaces a damaged cache."""

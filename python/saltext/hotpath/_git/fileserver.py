@@ -61,7 +61,9 @@ class FileRemote(Remote):
 
     def layer(self, saltenv: str) -> Layer | None:
         """Return nothing if the saltenv is excluded."""
-        if not self.env_is_exposed(saltenv):
+        # Minions use a saltenv as a path in their cache, and a fallback would serve any name.
+        is_path = saltenv.startswith("/") or ".." in saltenv.split("/") or "\0" in saltenv
+        if is_path or not self.env_is_exposed(saltenv):
             return None
         by_name = saltenv if self._maps_by_name else None
         listed_with = self.base if saltenv == "base" else by_name

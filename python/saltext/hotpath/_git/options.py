@@ -56,7 +56,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _PER_REMOTE_ONLY = {
     "gitfs": ("name", "all_saltenvs", "saltenv"),
     "git_pillar": ("name", "all_saltenvs", "mountpoint"),
-    "winrepo": ("name",),
+    # Like Salt 3008.7, winrepo accepts the last two and ignores them.
+    "winrepo": ("name", "all_saltenvs", "mountpoint"),
 }
 #: These apply whatever a caller declares: stock adds the credentials by itself, and the rest are
 #: accepted on every Salt version.

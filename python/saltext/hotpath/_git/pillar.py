@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from saltext.hotpath import config
 from saltext.hotpath._git import Declared, scope
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
+from saltext.hotpath._git.entries import git_blocks
 from saltext.hotpath._git.remote import Fetched, cache_folder, update
 from saltext.hotpath._git.role import CheckoutRole, remove_other_caches
 from saltext.hotpath._native import GitError, GitRemote, GitSnapshot
@@ -170,10 +171,7 @@ class GitPillar(CheckoutRole[PillarRemote]):
 
 def configured_blocks(opts: config.Opts) -> list[list[object]]:
     """Return the remotes of each git ``ext_pillar``."""
-    sources = opts.get("ext_pillar")
-    sources = sources if isinstance(sources, (list, tuple)) else ()
-    blocks = (it.get("git") for it in sources if isinstance(it, Mapping))
-    return [list(it) for it in blocks if isinstance(it, (list, tuple))]
+    return git_blocks(opts.get("ext_pillar"))
 
 
 def update_on_schedule(opts: config.Opts, pillars: Iterable[GitPillar]) -> None:

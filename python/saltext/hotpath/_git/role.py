@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from saltext.hotpath import config
 from saltext.hotpath._git import NAME, Declared
 from saltext.hotpath._git.checkout import CheckoutRemote
+from saltext.hotpath._git.entries import usable
 from saltext.hotpath._git.options import Options
 from saltext.hotpath._git.remote import Messages, Remote, cache_folder, update, updating
 from saltext.hotpath._native import GitLock, GitLockHolder, GitRemote
@@ -53,7 +54,7 @@ class Role(abc.ABC, Generic[R]):
         opts, declared = self.opts, Declared.of(*args, **kwargs)
         self.remotes = [
             self.remote_class(opts, Options(self.role, opts, it, declared), self.cache)
-            for it in remotes
+            for it in usable(self.role, opts, remotes)
         ]
         for remote in self.remotes:
             remote.expose_options()

@@ -29,7 +29,9 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 class Compile:
     """One compile of a minion's pillar."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_demand: object = None) -> None:
+        #: The ``ext_pillar`` source that the minion has sent, if any.
+        self.on_demand = on_demand
         self.errors: list[str] = []
         #: The commit that each cache's ref stood for when the compile first asked.
         self.commits: dict[tuple[str, str, str | None], Resolved] = {}
@@ -62,3 +64,6 @@ occasion: ContextVar[str] = ContextVar("occasion", default="requested")
 
 #: What came of the fetches that a runner has just made side by side, by cache folder.
 fetched: ContextVar[dict[str, bool | None] | None] = ContextVar("fetched", default=None)
+
+#: The ``cachedir`` that holds gitfs's cache, while Salt has put a temporary one in the options.
+lasting_cachedir: ContextVar[str | None] = ContextVar("lasting_cachedir", default=None)

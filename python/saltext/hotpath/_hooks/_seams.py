@@ -72,6 +72,7 @@ SEAMS: tuple[Seam, ...] = (
             "salt.crypt": """
                 Crypticle.__init__ Crypticle.decrypt Crypticle.loads Crypticle.dumps
                 Crypticle.PICKLE_PAD Crypticle.derive_session_key
+                Crypticle._decrypt_gcm Crypticle._extract_keys_gcm
             """,
             "salt.master": "AESFuncs.expose_methods ClearFuncs.expose_methods",
         },
@@ -144,6 +145,7 @@ SEAMS: tuple[Seam, ...] = (
                 GitProvider.lock GitProvider.fetch GitProvider.get_checkout_target
                 GitProvider.get_cache_hash GitBase.do_checkout
                 GitPython.checkout Pygit2.checkout GitCLI.checkout GitCLI._run_git
+                GitProvider.get_salt_working_dir GitProvider.check_root
             """
         },
     ),
@@ -202,6 +204,7 @@ SEAMS: tuple[Seam, ...] = (
         wraps="FSChan.__init__",
         relies_on={"salt.fileserver": "FSChan.__init__"},
     ),
+    Seam("git_provider", "salt.minion", "git_grains_sync", wraps="_sync_grains"),
     Seam(
         "git_provider",
         "salt.loader.lazy",

@@ -19,7 +19,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def ext_pillar(self: Any, *args: Any, **kwargs: Any) -> Any:
-        compile_ = scope.Compile()
+        compile_ = scope.Compile(getattr(self, "ext", None))
         with scope.setting(scope.pillar_compile, compile_):
             result = stock(self, *args, **kwargs)
         compile_.release_snapshots()

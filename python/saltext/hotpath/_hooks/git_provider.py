@@ -9,13 +9,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _git, _log
+from saltext.hotpath import _compat, _git, _log
+from saltext.hotpath._git import scope
 from saltext.hotpath._hooks._shape import require
 
 _START = ("opts", "remotes", "per_remote_overrides", "per_remote_only")
 _END = ("git_providers", "cache_root", "init_remotes")
 _GITFS = (*_START, *_END)
 _OTHERS = (*_START, "global_only", *_END)
+#: From Salt 3008.7 on, the file server's backend passes only the last.
 _BACKEND_KEYWORDS = {"per_remote_overrides", "per_remote_only", "init_remotes"}
 
 
@@ -48,6 +50,9 @@ def _divert(
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args), **kwargs)
+        if given.get("per_remote_overrides"):
+            for field, fixed in _compat.fixed_git_options(kind.role).items():
+                given[field] = (*fixed, *(given.get(field) or ()))
         # A subclass, or a caller with providers of its own, relies on stock's insides.
         is_plain = cls is kind and "opts" in given and given.get("git_providers") is None
         if is_plain and _git.serves(kind.role, given["opts"]):
@@ -68,8 +73,8 @@ def _remember_last(kind: Any) -> None:
     @functools.wraps(choose)
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         nonlocal last
-        is_usual = cls is kind and len(args) == 2 and kwargs.keys() == _BACKEND_KEYWORDS
-        is_usual = is_usual and kwargs["init_remotes"]
+        is_usual = cls is kind and len(args) == 2 and kwargs.keys() <= _BACKEND_KEYWORDS
+        is_usual = is_usual and bool(kwargs.get("init_remotes"))
         if (
             is_usual
             and (known := last)
@@ -96,6 +101,8 @@ def _module(name: str) -> ModuleType:
 
 
 def _gitfs(given: dict[str, Any]) -> Any:
+    if cachedir := scope.lasting_cachedir.get():
+        given = {**given, "opts": {**given["opts"], "cachedir": cachedir}}
     if not given.get("init_remotes", True):
         # Its caller may give it remotes later, so it is not shared.
         return _plain("fileserver", "GitFS", given)
@@ -109,7 +116,9 @@ def _plain(module: str, name: str, given: dict[str, Any]) -> Any:
 def _arguments(given: dict[str, Any]) -> tuple[Any, Any, str | None, _git.Declared]:
     """Turn the arguments of stock's constructors into those of ours."""
     remotes = given.get("remotes") if given.get("init_remotes", True) else None
-    declared = _git.Declared.of(**{it: given[it] for it in _git.Declared._fields if it in given})
+    declared = _git.Declared.of(
+        **{it: given[it] for it in _git.Declared._fields if given.get(it) is not None}
+    )
     cache_root = given.get("cache_root")
     return given["opts"], remotes or (), cache_root and os.fspath(cache_root), declared
 

@@ -220,8 +220,9 @@ def test_a_request_reaches_nothing_that_is_not_served(scratch, branching):
     for path in ("../who", "x/../../who", "/who", "who\0", "\udcff"):
         assert backend(path, "base") == {"path": "", "rel": ""}
     assert (files.read("who", "dev"), files.files("dev")) == (None, [])
-    for alias in ("origin/dev", "refs/remotes/origin/dev", "dev^0", "../../x", "HEAD"):
+    for alias in ("origin/dev", "refs/remotes/origin/dev", "dev^0", "HEAD"):
         assert files.read("who", alias) == b"first/salt"
+    assert files.read("who", "../../x") is None
     assert os.listdir(scratch / "cache") == ["hotpath"]
 
 

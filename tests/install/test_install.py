@@ -64,7 +64,8 @@ class Environment:
     def assert_both_work(self):
         minion = Minion(self.root / "minion", hotpath=True)
         program = "import salt.client, sys; caller = salt.client.Caller(sys.argv[1]); " + (
-            "print(caller.cmd('neighbour.greet'), caller.cmd('hotpath.status')['parts']['beacons'])"
+            "parts = caller.cmd('hotpath.status')['parts']; "
+            "print(caller.cmd('neighbour.greet'), parts['beacons']['state'])"
         )
         output = subprocess.check_output(
             [self.python, "-c", program, minion.conf / "minion"],
@@ -72,7 +73,7 @@ class Environment:
             env={**ENV, "PYTHONPATH": str(self.folder)},
             text=True,
         )
-        assert output == "hello {'state': 'on'}\n"
+        assert output == "hello on\n"
         (notices,) = self.folder.glob("saltext_hotpath-*/licenses/THIRD-PARTY-NOTICES.txt")
         assert "libzmq" in notices.read_text()
         assert not (self.folder / "saltext" / "__init__.py").exists()

@@ -348,21 +348,22 @@ class TestDeath:
         assert status == ("?? setup.exe" if role == "winrepo" else "")
 
     @pytest.mark.parametrize(
-        ("provider", "victim"),
-        [(it, "all") for it in WITH_CHECKOUTS]
-        + [(it, "git alone") for it in WITH_CHECKOUTS if it != "pygit2"],
+        ("provider", "death"),
+        [(it, "of all") for it in WITH_CHECKOUTS]
+        + [(it, by) for it in WITH_CHECKOUTS if it != "pygit2" for by in ("KILL", "TERM")],
     )
-    def test_half_a_checkout_is_undone_after_a_roll_back(self, scratch, provider, victim):
+    def test_half_a_checkout_is_undone_after_a_roll_back(self, scratch, provider, death):
         cache = Cache(scratch, provider=provider)
         remote = cache.remote()
         tree = Path(remote.checkout())
         before = sorted(os.listdir(tree))
         commit_fatal_files(cache)
         remote.fetch()
-        if victim == "all":
+        if death == "of all":
             die_at_the_fatal_file(remote)
         else:
-            assert Child(lambda: check_out_with_filter(remote, "kill -9 $PPID")).wait() == 0
+            kill_git = f"kill -{death} $PPID"
+            assert Child(lambda: check_out_with_filter(remote, kill_git)).wait() == 0
         assert (tree / "data.sls").read_text() == "new"
 
         cache.upstream.git("reset", "--hard", "HEAD~")
@@ -559,10 +560,10 @@ class TestForksAndThreads:
                 goal = sum(turns) + chance.randint(1, 4)
                 wait_for(lambda goal=goal: sum(turns) >= goal, "progress", interval=0.005)
                 holding = [it for it in contenders if it[1] == inside.value]
-                victim = chance.choice([*holding * 6, *contenders])
-                os.kill(victim[1], signal.SIGKILL)
-                contenders.remove(victim)
-                contenders.append(start(victim[0]))
+                death = chance.choice([*holding * 6, *contenders])
+                os.kill(death[1], signal.SIGKILL)
+                contenders.remove(death)
+                contenders.append(start(death[0]))
             wait_for(lambda: min(turns) > 0, "each kind to have had a turn")
         assert overlaps.value == 0
 

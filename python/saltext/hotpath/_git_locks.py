@@ -89,20 +89,23 @@ class RemoteLock:
             yield
         except (KeyboardInterrupt, SystemExit):
             # On its way out Python may kill git, which then leaves its lock files behind.
-            self._interrupt()
+            self.interrupt()
             raise
-        finally:
-            # Git alone was killed, with half of the files written and HEAD as it was.
-            if self._is_index_locked() and not was_index_locked:
-                self._interrupt()
+        except Exception:
+            # Git may have stopped halfway. But in winrepo it may also have refused to overwrite
+            # an operator's edits, so there only the lock file of a killed git counts.
+            was_killed = self._is_index_locked() and not was_index_locked
+            if self._type == "checkout" and (was_killed or self._provider.role != "winrepo"):
+                self.interrupt()
+            raise
 
     def _is_index_locked(self) -> bool:
         git_dir = getattr(self._provider, "gitdir", None)
         is_checkout = self._type == "checkout" and git_dir is not None
         return is_checkout and os.path.exists(f"{git_dir}/index.lock")
 
-    def _interrupt(self) -> None:
-        """Let go as a dying holder would, because a signal has cut the work short."""
+    def interrupt(self) -> None:
+        """Let go as a dying holder would, because the work has been cut short."""
         if hold := self._holds.get(self._key):
             hold.abandon()
             # Salt's `clear` comes next, and tidies up after a hold that it does not know. The

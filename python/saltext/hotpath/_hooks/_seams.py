@@ -132,7 +132,7 @@ SEAMS: tuple[Seam, ...] = (
         "git_locks",
         wraps="""
             GitProvider.gen_lock GitProvider.lock GitBase.clear_lock
-            GitPython.checkout Pygit2.checkout GitCLI.checkout
+            GitPython.checkout Pygit2.checkout GitCLI.checkout GitCLI._run_git
         """,
         replaces={
             "salt.utils.gitfs": """

@@ -56,7 +56,7 @@ def _plan(gitfs: ModuleType) -> list[tuple[object, str, Function]]:
     ]
     # Before gitcli had a working tree, its checkout wrote nothing.
     if getattr(gitcli := getattr(gitfs, "GitCLI", None), "checks_out_to_working_dir", False):
-        require(gitcli, "_run_git", "self", "git_args", "kwargs")
+        methods.append((gitfs.GitCLI, "_run_git", ("git_args", "kwargs"), _run_git))
         methods.append((gitfs.GitCLI, "checkout", ("fetch_on_fail",), _checkout))
     changes: list[tuple[object, str, Function]] = [
         (owner, name, _when_on(ours, require(owner, name, "self", *parameters)))
@@ -156,3 +156,11 @@ def _checkout(stock: Function, provider: Any, *args: Any, **kwargs: Any) -> Any:
     # Stock takes no lock if HEAD is right, though a dead holder may have left half of the files.
     _lock_of(provider, "checkout").see_finished()
     return stock(provider, *args, **kwargs)
+
+
+def _run_git(stock: Function, provider: Any, git_args: list[str], **kwargs: Any) -> Any:
+    done = stock(provider, git_args, **kwargs)
+    # Gitcli forces its checkouts, so one that fails has stopped halfway. It raises nothing.
+    if done.returncode != 0 and git_args[:1] == ["--work-tree"] and git_args[2:3] == ["checkout"]:
+        _lock_of(provider, "checkout").interrupt()
+    return done

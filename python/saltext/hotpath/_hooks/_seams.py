@@ -72,7 +72,8 @@ SEAMS: tuple[Seam, ...] = (
             "salt.crypt": """
                 Crypticle.__init__ Crypticle.decrypt Crypticle.loads Crypticle.dumps
                 Crypticle.PICKLE_PAD Crypticle.derive_session_key
-                Crypticle._decrypt_gcm Crypticle._extract_keys_gcm
+                Crypticle.encrypt Crypticle.extract_keys Crypticle.AES_BLOCK_SIZE Crypticle.SIG_SIZE
+                Crypticle._encrypt_gcm Crypticle._decrypt_gcm Crypticle._extract_keys_gcm
             """,
             "salt.master": "AESFuncs.expose_methods ClearFuncs.expose_methods",
         },

@@ -74,6 +74,7 @@ SEAMS: tuple[Seam, ...] = (
                 Crypticle.PICKLE_PAD Crypticle.derive_session_key
                 Crypticle.encrypt Crypticle.extract_keys Crypticle.AES_BLOCK_SIZE Crypticle.SIG_SIZE
                 Crypticle._encrypt_gcm Crypticle._decrypt_gcm Crypticle._extract_keys_gcm
+                Crypticle._GCM_NONCE_LEN
             """,
             "salt.master": "AESFuncs.expose_methods ClearFuncs.expose_methods",
         },

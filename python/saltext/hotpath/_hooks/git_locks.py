@@ -55,7 +55,7 @@ def _plan(gitfs: ModuleType) -> list[tuple[object, str, Function]]:
         (gitfs.Pygit2, "checkout", ("fetch_on_fail",), _checkout),
     ]
     # Before gitcli had a working tree, its checkout wrote nothing.
-    if getattr(gitcli := getattr(gitfs, "GitCLI", None), "checks_out_to_working_dir", False):
+    if getattr(getattr(gitfs, "GitCLI", None), "checks_out_to_working_dir", False):
         methods.append((gitfs.GitCLI, "_run_git", ("git_args", "kwargs"), _run_git))
         methods.append((gitfs.GitCLI, "checkout", ("fetch_on_fail",), _checkout))
     changes: list[tuple[object, str, Function]] = [

@@ -14,7 +14,8 @@ use super::errors::guarded;
 use super::objects::{self, OutOfMemory};
 use crate::fork::lock;
 use crate::request::broker::{
-    self, Broker, Cipher, Endpoint, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
+    self, Broker, Cipher, Endpoint, Framing, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
+    Unread,
 };
 
 #[derive(FromPyObject)]
@@ -121,11 +122,21 @@ impl Keys for Callee {
     fn stamp(&self, minion: &str, sent_at: Option<u64>) -> Option<Stamp> {
         self.ask(|keys| keys.call_method1("stamp", (minion, sent_at))?.extract())
     }
+
+    fn note_unread(&self, unread: &Unread) -> Option<String> {
+        let arguments = (unread.minion.as_deref(), unread.was_decrypted);
+        self.ask(|keys| keys.call_method1("note_unread", arguments)?.extract())
+    }
 }
 
 impl Cipher for Callee {
     fn has_session_key(&self) -> bool {
         self.ask(|cipher| cipher.getattr("has_session_key")?.extract()) == Some(true)
+    }
+
+    fn framing(&self) -> Option<Framing> {
+        let (vector, signature) = self.ask(|cipher| cipher.getattr("framing")?.extract())?;
+        Some(Framing { vector, signature })
     }
 
     fn update(&mut self, piece: &[u8]) {
@@ -139,10 +150,10 @@ impl Cipher for Callee {
         self.ask(|cipher| cipher.call_method1("verify", (signature,))?.extract()) == Some(true)
     }
 
-    fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>> {
+    fn decrypt_blocks(&mut self, number: usize, blocks: &[u8]) -> Option<Vec<u8>> {
         self.ask(|cipher| {
             let blocks = objects::bytes(cipher.py(), blocks)?;
-            to_bytes(&cipher.call_method1("decrypt_blocks", (blocks,))?)
+            to_bytes(&cipher.call_method1("decrypt_blocks", (number, blocks))?)
         })
     }
 }

@@ -65,10 +65,10 @@ class PillarMaster(Master):
 class Fleet:
     """The minions share one key pair and one ZeroMQ context."""
 
-    def __init__(self, root, master):
+    def __init__(self, root, master, **config):
         host = master.config["interface"]
         self.uri = f"tcp://{f'[{host}]' if ':' in host else host}:{master.config['ret_port']}"
-        self.opts = {**Minion(root, master).opts, "master_uri": self.uri}
+        self.opts = {**Minion(root, master, **config).opts, "master_uri": self.uri}
         (root / "pki").mkdir(exist_ok=True)
         self.auth = salt.crypt.SAuth(self.opts)
         self.token = self.auth.gen_token(b"salt")

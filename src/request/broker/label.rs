@@ -20,12 +20,14 @@ use crate::msgpack::{Reader, Token};
 /// The most ciphertext that is decrypted in one step, and the most whose signature is checked.
 const STEP: usize = 64 << 10;
 const CHECK_STEP: usize = 256 << 10;
-/// Salt's ciphertext is an initial vector, blocks of AES-CBC, and a signature of both.
+/// Salt's ciphertext is an initial vector, blocks of AES, and a signature of both.
 const BLOCK: usize = 16;
+/// The longest signature, which is the HMAC that goes with CBC.
 const SIGNATURE: usize = 32;
 /// A minion's id is a file name.
 const MAX_ID: usize = 255;
-const SHORTEST_CIPHERTEXT: usize = 2 * BLOCK + SIGNATURE;
+/// Salt's error replies are shorter than this.
+const ERROR_LIMIT: usize = 64;
 /// A pillar request with more than this outside its load shares no reply.
 const MAX_AROUND_LOAD: usize = 400;
 /// What Salt puts before the msgpack in a plain text.
@@ -44,6 +46,17 @@ pub trait Keys: fmt::Debug + Send + Sync {
 
     /// `None` if the minion's key is gone, or a request made at `sent_at` has expired.
     fn stamp(&self, minion: &str, sent_at: Option<u64>) -> Option<Stamp>;
+
+    /// A worker has accepted a request that the broker could not read. Returns why it could not,
+    /// unless a key's rotation explains it.
+    fn note_unread(&self, unread: &Unread) -> Option<String>;
+}
+
+/// The lengths of what stands before and after the blocks of a ciphertext.
+#[derive(Clone, Copy, Debug)]
+pub struct Framing {
+    pub vector: usize,
+    pub signature: usize,
 }
 
 /// Checks and decrypts one ciphertext in pieces.
@@ -51,13 +64,15 @@ pub trait Cipher: Send {
     /// Whether the key is one minion's own, and not the shared one.
     fn has_session_key(&self) -> bool;
 
+    fn framing(&self) -> Option<Framing>;
+
     /// Takes the next piece of what was signed.
     fn update(&mut self, piece: &[u8]);
 
     fn verify(&mut self, signature: &[u8]) -> bool;
 
-    /// Decrypts whole blocks. The first serves as the initial vector, and has no plain text.
-    fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>>;
+    /// Decrypts from the block of that `number` on. `blocks` starts a vector's length before it.
+    fn decrypt_blocks(&mut self, number: usize, blocks: &[u8]) -> Option<Vec<u8>>;
 }
 
 /// Whose turn a request uses.
@@ -144,6 +159,14 @@ impl Kind {
     }
 }
 
+/// What is known of an encrypted request that could not be read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Unread {
+    /// The minion whose session key it claims to be under.
+    pub minion: Option<Arc<str>>,
+    pub was_decrypted: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     pub kind: Kind,
@@ -153,6 +176,7 @@ pub struct Label {
     pub is_signed_in: bool,
     /// Without one, it shares no other request's reply.
     pub pillar_key: Option<PillarKey>,
+    pub unread: Option<Unread>,
 }
 
 /// Which pool of workers runs each command.
@@ -171,6 +195,7 @@ impl Routes {
             pool: pool.copied().unwrap_or(self.default),
             is_signed_in: false,
             pillar_key: None,
+            unread: None,
         }
     }
 }
@@ -185,18 +210,24 @@ pub async fn label(
     keys: &dyn Keys,
     on_session_key: impl FnOnce(&str),
 ) -> Result<Label, Error> {
-    match read_label(request, client, routes, keys, on_session_key).await {
-        Err(Error::Unreadable) => Ok(routes.label(Kind::Unreadable, client, None)),
+    let mut unread = None;
+    match read_label(request, client, routes, keys, on_session_key, &mut unread).await {
+        Err(Error::Unreadable) => Ok(Label {
+            unread,
+            ..routes.label(Kind::Unreadable, client, None)
+        }),
         result => result,
     }
 }
 
+/// `progress` says how far it came with an encrypted request.
 async fn read_label(
     request: impl Source,
     client: PeerId,
     routes: &Routes,
     keys: &dyn Keys,
     on_session_key: impl FnOnce(&str),
+    progress: &mut Option<Unread>,
 ) -> Result<Label, Error> {
     let mut outer = Scanner::new(request);
     let [enc, load, version, id] =
@@ -218,11 +249,14 @@ async fn read_label(
     }
 
     let claimed = minion_id(id.as_ref()).filter(|_| version.and_then(|it| it.number()) > Some(2));
+    let progress = progress.insert(Unread::default());
+    progress.minion = claimed.map(Arc::from);
     let ciphertext = load.string().ok_or(Error::Unreadable)?;
     let mut request = outer.into_source();
     let [command, id, sent_at, path] = if ciphertext.len() <= STEP {
         let plain_text = keys.decrypt(claimed, &request.read(ciphertext.clone()).await?);
         let plain_text = plain_text.ok_or(Error::Unreadable)?;
+        progress.was_decrypted = true;
         load_fields(&plain_text[..], false).await?
     } else {
         let cipher = keys.cipher(claimed).ok_or(Error::Unreadable)?;
@@ -230,6 +264,7 @@ async fn read_label(
             on_session_key(minion);
         }
         let plain_text = PlainText::verify(&mut request, ciphertext.clone(), cipher).await?;
+        progress.was_decrypted = true;
         load_fields(plain_text, true).await?
     };
 
@@ -282,6 +317,7 @@ struct PlainText<'a, S> {
     request: &'a mut S,
     /// The initial vector and the blocks.
     signed: Range<usize>,
+    vector: usize,
     cipher: Box<dyn Cipher>,
 }
 
@@ -292,10 +328,8 @@ impl<'a, S: Source> PlainText<'a, S> {
         ciphertext: Range<usize>,
         mut cipher: Box<dyn Cipher>,
     ) -> Result<Self, Error> {
-        if !ciphertext.len().is_multiple_of(BLOCK) {
-            return Err(Error::Unreadable);
-        }
-        let signed = ciphertext.start..ciphertext.end - SIGNATURE;
+        let Framing { vector, signature } = cipher.framing().ok_or(Error::Unreadable)?;
+        let signed = ciphertext.start..ciphertext.end - signature;
         for start in signed.clone().step_by(CHECK_STEP) {
             if start > signed.start {
                 scan::yield_now().await;
@@ -312,6 +346,7 @@ impl<'a, S: Source> PlainText<'a, S> {
         Ok(Self {
             request,
             signed,
+            vector,
             cipher,
         })
     }
@@ -319,15 +354,16 @@ impl<'a, S: Source> PlainText<'a, S> {
 
 impl<S: Source> Source for PlainText<'_, S> {
     fn len(&self) -> usize {
-        self.signed.len() - BLOCK
+        self.signed.len() - self.vector
     }
 
     async fn read(&mut self, range: Range<usize>) -> Result<Vec<u8>, Error> {
         let skipped = range.start % BLOCK;
         let first = self.signed.start + range.start - skipped;
-        let end = self.signed.start + BLOCK + range.end.next_multiple_of(BLOCK);
-        let blocks = self.request.read(first..end).await?;
-        let plain_text = self.cipher.decrypt_blocks(&blocks).unwrap_or_default();
+        let end = self.signed.start + self.vector + range.end.next_multiple_of(BLOCK);
+        let blocks = self.request.read(first..end.min(self.signed.end)).await?;
+        let plain_text = self.cipher.decrypt_blocks(range.start / BLOCK, &blocks);
+        let plain_text = plain_text.unwrap_or_default();
         let wanted = plain_text.get(skipped..skipped + range.len());
         wanted.map(<[u8]>::to_vec).ok_or(Error::Unreadable)
     }
@@ -339,11 +375,29 @@ pub fn is_refusal(reply: &Body) -> bool {
         return false;
     };
     match Reader::new(whole.from(0)).token() {
-        Ok(Token::Str(bytes) | Token::Bin(bytes)) => bytes.len() < SHORTEST_CIPHERTEXT,
+        Ok(Token::Str(bytes) | Token::Bin(bytes)) => is_error_text(bytes),
         // A cluster that is not ready says so in a clear load.
         _ => scan::finish(Scanner::new(whole.from(0)).fields(["enc"], |_| false))
             .is_ok_and(|[enc]| text(enc.as_ref()) == Some("clear")),
     }
+}
+
+/// Whether a worker's reply is encrypted, as it is only for a request that the worker accepted.
+pub fn is_encrypted(reply: &Body) -> bool {
+    let Some(whole) = reply.chunk_at(0).filter(|_| reply.len() < MIN_SPOOLED) else {
+        return reply.len() >= MIN_SPOOLED;
+    };
+    match Reader::new(whole.from(0)).token() {
+        Ok(Token::Str(bytes) | Token::Bin(bytes)) => !is_error_text(bytes),
+        // A pillar comes with a key of its own.
+        _ => scan::finish(Scanner::new(whole.from(0)).fields(["key"], |_| false))
+            .is_ok_and(|[key]| key.is_some()),
+    }
+}
+
+/// A ciphertext of AES-GCM can be as short, but its 37 or more random bytes are not ASCII.
+fn is_error_text(bytes: &[u8]) -> bool {
+    bytes.len() < ERROR_LIMIT && bytes.is_ascii()
 }
 
 fn text(field: Option<&Field>) -> Option<&str> {
@@ -381,6 +435,11 @@ mod tests {
             true
         }
 
+        fn framing(&self) -> Option<Framing> {
+            let (vector, signature) = (BLOCK, SIGNATURE);
+            Some(Framing { vector, signature })
+        }
+
         fn update(&mut self, piece: &[u8]) {
             assert!(piece.len() <= CHECK_STEP);
             self.0 = (piece.iter()).fold(self.0, |sum, &byte| sum.wrapping_add(byte));
@@ -390,7 +449,7 @@ mod tests {
             signature == [self.0; SIGNATURE]
         }
 
-        fn decrypt_blocks(&mut self, blocks: &[u8]) -> Option<Vec<u8>> {
+        fn decrypt_blocks(&mut self, _: usize, blocks: &[u8]) -> Option<Vec<u8>> {
             assert!(blocks.len() <= STEP && blocks.len().is_multiple_of(BLOCK));
             Some(blocks[BLOCK..].to_vec())
         }
@@ -409,6 +468,10 @@ mod tests {
 
         fn stamp(&self, _: &str, _: Option<u64>) -> Option<Stamp> {
             Some(7)
+        }
+
+        fn note_unread(&self, _: &Unread) -> Option<String> {
+            None
         }
     }
 
@@ -558,11 +621,21 @@ mod tests {
         let is_refusal = |reply: &[u8]| is_refusal(&Body::of(reply));
         assert!(is_refusal(&bin("bad load")));
         assert!(is_refusal(&map(&[("enc", bin("clear"))])));
-        assert!(!is_refusal(&bin([0xff; SHORTEST_CIPHERTEXT])));
+        assert!(!is_refusal(&bin([0xff; 37])));
         assert!(!is_refusal(&map(&[
             ("key", bin("k")),
             ("pillar", bin("p"))
         ])));
+    }
+
+    #[test]
+    fn only_a_ciphertext_or_a_pillar_shows_that_a_request_was_accepted() {
+        let is_encrypted = |reply: &[u8]| is_encrypted(&Body::of(reply));
+        assert!(is_encrypted(&bin([0xff; 37])));
+        assert!(is_encrypted(&map(&[("key", bin("k"))])));
+        assert!(!is_encrypted(&bin("bad load")));
+        assert!(!is_encrypted(&map(&[("msg", bin("bad load"))])));
+        assert!(!is_encrypted(&map(&[])));
     }
 
     proptest! {

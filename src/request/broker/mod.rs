@@ -42,7 +42,7 @@ mod zmtp;
 
 pub use client::Heartbeat;
 pub use endpoint::Endpoint;
-pub use label::{Cipher, Keys, Routes, Stamp};
+pub use label::{Cipher, Framing, Keys, Routes, Stamp, Unread};
 pub use link::{Briefing, WORKER_FAILED, WorkerLink};
 pub use memory::try_concat;
 pub use server::{Broker, Settings};

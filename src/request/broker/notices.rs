@@ -19,6 +19,7 @@ pub enum Topic {
     Spool,
     Refused,
     Unreadable,
+    UnreadButAccepted,
     Unverified,
 }
 

@@ -68,6 +68,7 @@ impl Master {
             sender,
             pool: 0,
             is_signed_in,
+            unread: None,
             pillar_key: self
                 .stamp
                 .filter(|_| kind == PILLAR)

@@ -3,87 +3,89 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
 import os
 import time
+from pathlib import Path
 from typing import Any
 
+import salt.channel.server
 import salt.crypt
 import salt.master
 
+from saltext.hotpath._broker import ciphers
+from saltext.hotpath._broker.unread import Unread
 from saltext.hotpath.config import Opts
 
 _MAX_CIPHERS = 20_000
-
-
-class Cipher:
-    """Checks and decrypts one ciphertext in pieces. Salt's own functions take only whole ones."""
-
-    def __init__(self, crypticle: Any, has_session_key: bool) -> None:
-        self.has_session_key = has_session_key
-        self._crypticle = crypticle
-        _, self._signing_key = crypticle.keys
-        self._digest = hmac.new(self._signing_key, digestmod="sha256")
-
-    def update(self, piece: bytes) -> None:
-        self._digest.update(piece)
-
-    def verify(self, signature: bytes) -> bool:
-        return hmac.compare_digest(self._digest.digest(), signature)
-
-    def decrypt_blocks(self, blocks: bytes) -> bytes | None:
-        """Decrypt any run of blocks, of which the first serves as the initial vector."""
-        # In CBC, a block's plain text depends only on it and the block before. So the ciphertext
-        # of nothing, put at the end, adds one block of noise and the padding that Salt expects.
-        try:
-            size = self._crypticle.AES_BLOCK_SIZE
-            signed = blocks + self._crypticle.encrypt(b"")[: 2 * size]
-            signature = hmac.digest(self._signing_key, signed, "sha256")
-            return bytes(self._crypticle.decrypt(signed + signature)[:-size])
-        except Exception:
-            return None
+#: Strangers choose the ids, and most of those have no key.
+_MAX_FAULTS = 2_000
 
 
 class Keys:
-    """What `_native.run_broker` calls. Nothing that a client sends makes it raise or log."""
+    """What `_native.run_broker` calls. Nothing that a client sends makes it raise or log.
+
+    `minion` is the id that a request claims, or None if its protocol has only the shared key.
+    """
 
     def __init__(self, opts: Opts) -> None:
+        self.unread = Unread()
         self._opts = opts
         in_cluster = opts.get("cluster_id")
         self._secret = "cluster_aes" if in_cluster else "aes"
-        self._accepted = os.path.join(
-            opts.get("cluster_pki_dir" if in_cluster else "pki_dir") or "", "minions"
-        )
+        self._pki = opts.get("cluster_pki_dir" if in_cluster else "pki_dir") or ""
+        self._accepted = os.path.join(self._pki, "minions")
         self._sessions = os.path.join(opts.get("cachedir") or "", "sessions")
+        self._has_session_keys = hasattr(salt.channel.server.ReqServerChannel, "session_key")
+        self._derives_session_keys = bool(
+            in_cluster
+            and opts.get("cluster_isolated_filesystem")
+            and hasattr(salt.crypt.Crypticle, "derive_session_key")
+        )
+        #: For each minion, the cipher that last decrypted one of its requests.
         self._ciphers: dict[str | None, Any] = {}
+        #: For each minion, why its current key could not be had.
+        self._faults: dict[str | None, str] = {}
+        self._first_shared_key: bytes | None = None
+        with contextlib.suppress(Exception):
+            self._first_shared_key = self._shared_key()
 
     def decrypt(self, minion: str | None, ciphertext: bytes) -> bytes | None:
         """Decrypt with the key that worked last time, or else with the current one."""
-        if minion in self._ciphers:
-            try:
-                return bytes(self._ciphers[minion].decrypt(ciphertext))
-            except Exception:
-                del self._ciphers[minion]
-        try:
-            cipher = salt.crypt.Crypticle(
-                self._opts, self._session_key(minion) or self._shared_key()
-            )
-            plain = bytes(cipher.decrypt(ciphertext))
-        except Exception:
-            return None
-        if len(self._ciphers) >= _MAX_CIPHERS:
-            self._ciphers.clear()
-        self._ciphers[minion] = cipher
+        cipher = self._ciphers.get(minion)
+        if (plain := _decrypt(cipher, ciphertext)) is None:
+            cipher = self._current(minion)
+            if (plain := _decrypt(cipher, ciphertext)) is None:
+                return None
+            if len(self._ciphers) >= _MAX_CIPHERS:
+                self._ciphers.clear()
+            self._ciphers[minion] = cipher
+        self.unread.forget(minion)
         return plain
 
-    def cipher(self, minion: str | None) -> Cipher | None:
+    def cipher(self, minion: str | None) -> ciphers.CbcCipher | ciphers.GcmCipher | None:
         """Return a cipher with the current key."""
         try:
-            session_key = self._session_key(minion)
-            crypticle = salt.crypt.Crypticle(self._opts, session_key or self._shared_key())
-            return Cipher(crypticle, has_session_key=session_key is not None)
-        except Exception:
+            crypticle = self._current(minion)
+            return crypticle and ciphers.of(crypticle, self._has_own_key(minion))
+        except Exception as error:
+            self._note_fault(minion, error)
             return None
+
+    def note_unread(self, minion: str | None, was_decrypted: bool) -> str | None:
+        """Take in that a worker accepted a request that the broker could not read.
+
+        Return the cause, or None if a rotation explains it: a worker keeps an old key for a while.
+        """
+        if was_decrypted:
+            cause = "its plain text has an unknown format"
+        elif minion in self._faults:
+            cause = f"its key cannot be loaded ({self._faults[minion]})"
+        elif minion in self._ciphers or self._has_shared_key_rotated(minion):
+            return None
+        else:
+            cause = f"it does not decrypt with {self._describe_key(minion)}"
+        self.unread.add(minion, cause)
+        return cause
 
     def stamp(self, minion: str, sent_at: int | None) -> int | None:
         """Sum up the keys behind a request, or return None if a worker might refuse it."""
@@ -93,7 +95,9 @@ class Keys:
             if sent_at is not None and 0 < ttl < now - sent_at:
                 return None
             files = [os.stat(_file_of(minion, self._accepted))]
-            if sent_at is not None:
+            if self._derives_session_keys:
+                files.append(os.stat(self._cluster_key_file))
+            elif sent_at is not None:
                 with contextlib.suppress(FileNotFoundError):
                     files.append(os.stat(_file_of(minion, self._sessions)))
                     if now - files[-1].st_mtime > self._opts["publish_session"]:
@@ -102,18 +106,68 @@ class Keys:
         except Exception:
             return None
 
-    def _session_key(self, minion: str | None) -> bytes | None:
-        if minion is not None:
-            # A master from before session keys uses the shared key, whatever a request says.
-            path = _file_of(minion, self._sessions)
-            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-                return file.read()
-        return None
+    def _current(self, minion: str | None) -> Any:
+        """Return Salt's cipher with the current key, or None."""
+        try:
+            is_own = self._has_own_key(minion)
+            key = self._session_key(minion) if minion is not None and is_own else self._shared_key()
+            crypticle = salt.crypt.Crypticle(self._opts, key)
+        except Exception as error:
+            self._note_fault(minion, error)
+            return None
+        self._faults.pop(minion, None)
+        return crypticle
+
+    def _note_fault(self, minion: str | None, error: Exception) -> None:
+        if len(self._faults) >= _MAX_FAULTS:
+            del self._faults[next(iter(self._faults))]
+        self._faults[minion] = f"{type(error).__name__}: {error}"
+
+    def _has_own_key(self, minion: str | None) -> bool:
+        # A master from before session keys uses the shared key, whatever a request says.
+        return minion is not None and self._has_session_keys
+
+    def _has_shared_key_rotated(self, minion: str | None) -> bool:
+        """Return whether the minion's key follows the shared key, and that has changed."""
+        follows = self._derives_session_keys or not self._has_own_key(minion)
+        with contextlib.suppress(Exception):
+            return follows and self._shared_key() != self._first_shared_key
+        return False
+
+    def _describe_key(self, minion: str | None) -> str:
+        if not self._has_own_key(minion):
+            return "the master's shared key"
+        if self._derives_session_keys:
+            return f"the session key derived from {self._cluster_key_file}"
+        return f"the session key in {self._sessions}"
+
+    @property
+    def _cluster_key_file(self) -> Path:
+        return Path(self._pki, "cluster.pem")
+
+    def _session_key(self, minion: str) -> bytes | str:
+        if not self._derives_session_keys:
+            return Path(_file_of(minion, self._sessions)).read_bytes()
+        algorithm = self._opts.get("symmetric_algorithm", salt.crypt.AES192_CBC_HMAC_SHA256)
+        key: str = salt.crypt.Crypticle.derive_session_key(
+            self._cluster_key_file.read_bytes(),
+            self._shared_key(),
+            minion,
+            symmetric_algorithm=algorithm,
+        )
+        return key
 
     def _shared_key(self) -> bytes:
         secret = salt.master.SMaster.secrets[self._secret]["secret"]
         # Without its lock: were the broker killed while holding that, every worker would hang.
         return bytes(secret.get_obj().value)
+
+
+def _decrypt(crypticle: Any, ciphertext: bytes) -> bytes | None:
+    try:
+        return crypticle and bytes(crypticle.decrypt(ciphertext))
+    except Exception:
+        return None
 
 
 def _file_of(minion: str, folder: str) -> str:

@@ -49,16 +49,19 @@ def run(server: Any, pools: Pools | None) -> None:
         _mark_as_running(addresses.of_workers(opts, ""))
     settings = _settings(opts, pools)
     log.info("The request broker listens on %s, and for workers on %s", *settings[:2])
+    keys = Keys(opts)
     with contextlib.suppress(KeyboardInterrupt, SystemExit):
-        _native.run_broker(settings, Keys(opts), _warn, functools.partial(_report, opts))
+        _native.run_broker(settings, keys, _warn, functools.partial(_report, opts, keys))
 
 
 def _warn(warning: str) -> None:
     log.warning("%s", warning)
 
 
-def _report(opts: config.Opts, statistics: report.Statistics) -> None:
+def _report(opts: config.Opts, keys: Keys, statistics: report.Statistics) -> None:
     try:
+        statistics["unread_total"] = keys.unread.total
+        statistics["unread_cause"] = keys.unread.latest_cause()
         report.report(opts, statistics)
     except Exception as error:
         _log.error_once(f"The request broker cannot report its statistics: {error!r}")
@@ -72,6 +75,9 @@ def _settings(opts: config.Opts, pools: Pools | None) -> Settings:
         for command in pool.get("commands", ())
     }
     keep = config.BROKER_KEEP_PILLAR_SECONDS.read(opts)
+    # Only a key's file shows the broker that the key has been deleted.
+    if opts.get("keys.cache_driver") not in (None, "localfs_key"):
+        keep = 0
     ttl = opts.get("request_server_ttl") or 0
     megabytes = config.BROKER_MEMORY_MB.read(opts)
     return Settings(

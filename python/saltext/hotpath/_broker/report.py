@@ -44,6 +44,10 @@ class Statistics(TypedDict):
     workers_lost_total: int
     #: Connections closed for a bad frame, a stall, or want of descriptors.
     connections_refused_total: int
+    #: Requests that a worker accepted though the broker could not read them. `queue.py` adds it.
+    unread_total: int
+    #: Why it could not read the latest. None once no minion counts as unread.
+    unread_cause: str | None
 
 
 def report(opts: Opts, statistics: Statistics) -> None:

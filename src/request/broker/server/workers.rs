@@ -132,9 +132,26 @@ impl Broker {
         if let Some(job) = self.scheduler.finish(self.now, worker, rendered) {
             if label::is_refusal(&reply) {
                 self.note_refusal(&job);
+            } else if let Some(unread) = &job.label.unread
+                && label::is_encrypted(&reply)
+            {
+                self.note_unread(unread);
             }
             let downloader = (job.label.kind == Kind::Download).then_some(&job.label.sender);
             self.deliver(job.askers, reply, downloader);
+        }
+    }
+
+    /// Reports a request that a worker could read, though the broker could not.
+    fn note_unread(&mut self, unread: &label::Unread) {
+        if let Some(cause) = self.keys.note_unread(unread) {
+            let sender = (unread.minion.clone()).map(|id| label::Sender::Minion(id).to_string());
+            let message = format!(
+                "cannot read a request of {} that a worker accepted: {cause}. Such requests are \
+                 served, but abandoned pillars are not dropped, and retries are not joined",
+                sender.as_deref().unwrap_or("a minion")
+            );
+            self.warn(Topic::UnreadButAccepted, message);
         }
     }
 

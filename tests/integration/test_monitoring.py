@@ -19,7 +19,7 @@ import yaml
 from saltext.hotpath._status import metrics, sighting
 from tests.support.daemons import Minion, scratch_folder
 from tests.support.fleet import Fleet, PillarMaster, stuck_workers
-from tests.support.git import Repository, pillar_files
+from tests.support.git import Repository, declared_options, pillar_files
 from tests.support.git_locks import holder
 from tests.support.monitoring import findings, samples, status
 from tests.support.ports import free_port
@@ -178,10 +178,9 @@ def test_a_failing_remote_reaches_the_reactor_and_fails_the_doctor(
 
 
 def test_a_lock_is_shown_and_its_recovery_announced_without_the_password(master, alerts):
-    module = salt.pillar.git_pillar
     url = f"https://deploy:{PASSWORD}@127.0.0.1:{free_port()}/pillar.git"
-    keys = module.PER_REMOTE_OVERRIDES, module.PER_REMOTE_ONLY, module.GLOBAL_ONLY
-    (remote,) = salt.utils.gitfs.GitPillar(master.opts, [f"master {url}"], *keys).remotes
+    keys = declared_options(salt.pillar.git_pillar)
+    (remote,) = salt.utils.gitfs.GitPillar(master.opts, [f"master {url}"], **keys).remotes
 
     def lock():
         (found,) = (it for it in status(master)["locks"] if it["role"] == "git_pillar")

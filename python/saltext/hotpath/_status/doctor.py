@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from saltext.hotpath import config
-from saltext.hotpath._status import config_checks, limits, procfs, report, status_checks
+from saltext.hotpath._status import (
+    config_checks,
+    limits,
+    procfs,
+    report,
+    status_checks,
+    unread_requests,
+)
 from saltext.hotpath._status.finding import SERIOUS, SEVERITIES, Finding, nearness
 from saltext.hotpath._status.report import Status
 
@@ -25,6 +32,7 @@ def examine(opts: config.Opts, pillar: config.Opts) -> dict[str, Any]:
         *status_checks.remotes(status),
         *status_checks.locks(status),
         *status_checks.broker(opts, status),
+        *unread_requests.check(status),
         *(finding for it in daemons for finding in _descriptors(it)),
         *(
             _inotify()

@@ -164,6 +164,8 @@ class Paths(Setting[tuple[str, ...]]):
         return tuple(paths) if all(isinstance(path, str) for path in paths) else None
 
 
+RUN_UNREVIEWED = Switch("hotpath_run_unreviewed", False, if_unclear=False)
+
 INOTIFY_BACKLOG = Number("hotpath_inotify_backlog", 500_000, minimum=10)
 
 GIT_TIMEOUT = Number("hotpath_git_timeout", 60, minimum=1)

@@ -47,7 +47,8 @@ def _decide_on_import(part: str, opts: config.Opts, names: Declared, module: Mod
 
 
 def _weigh(part: str, opts: config.Opts, changes: Changes) -> None:
-    if not any(changes.values()) or config.as_bool(opts.get("hotpath_run_unreviewed")):
+    # `read` would log a bad value, and the codec is reviewed before logging is set up.
+    if not any(changes.values()) or config.RUN_UNREVIEWED.judge(opts)[0]:
         _parts.note_unreviewed(part, changes)
         return
     from saltext.hotpath import _git_roles

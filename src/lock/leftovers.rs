@@ -64,12 +64,18 @@ pub struct Tidied {
 #[derive(Clone, Debug)]
 pub struct Repository {
     git_dir: PathBuf,
+    /// The folder of Salt's lock files. Under gitcli it is the working tree, and git moves into it.
+    lock_folder: Option<PathBuf>,
     work: Work,
 }
 
 impl Repository {
-    pub fn new(git_dir: PathBuf, work: Work) -> Self {
-        Self { git_dir, work }
+    pub fn new(git_dir: PathBuf, lock: &Path, work: Work) -> Self {
+        Self {
+            git_dir,
+            lock_folder: lock.parent().map(Path::to_owned),
+            work,
+        }
     }
 
     pub fn other_lock_name(&self) -> &'static str {
@@ -188,11 +194,15 @@ impl Repository {
     /// The processes that run in this repository.
     fn working_here<'a>(&self, all: &'a [Process]) -> impl Iterator<Item = &'a Process> {
         let mut top = fs::canonicalize(&self.git_dir).unwrap_or_else(|_| self.git_dir.clone());
-        if top.ends_with(".git") {
+        let tree = if top.ends_with(".git") {
             top.pop();
-        }
+            None
+        } else {
+            (self.lock_folder.as_ref()).and_then(|folder| fs::canonicalize(folder).ok())
+        };
+        let is_here = move |folder: PathBuf| folder.starts_with(&top) || Some(folder) == tree;
         all.iter()
-            .filter(move |process| process.folder().is_some_and(|it| it.starts_with(&top)))
+            .filter(move |process| process.folder().is_some_and(&is_here))
     }
 }
 

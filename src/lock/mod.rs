@@ -100,7 +100,7 @@ impl Lock {
     /// Names the repository that holders work on, so that each new one finds it tidied.
     #[must_use]
     pub fn guarding(mut self, git_dir: impl Into<PathBuf>, work: Work) -> Self {
-        self.repository = Some(Repository::new(git_dir.into(), work));
+        self.repository = Some(Repository::new(git_dir.into(), &self.path, work));
         self
     }
 

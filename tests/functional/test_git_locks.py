@@ -372,6 +372,22 @@ class TestDeath:
         assert (tree / "data.sls").read_text() == "version: 1\n"
         assert sorted(os.listdir(tree)) == before
 
+    @pytest.mark.parametrize("provider", [it for it in WITH_CHECKOUTS if it != "pygit2"])
+    def test_a_checkout_that_outlives_its_holder_is_ended(self, scratch, provider):
+        cache = Cache(scratch, provider=provider)
+        commit_fatal_files(cache)
+        remote = cache.remote()
+        remote.fetch()
+        stalled = scratch / "stalled"
+        stall = f"echo $PPID > {stalled}; exec sleep 300"
+        with Child(lambda: check_out_with_filter(remote, stall)) as child:
+            git_pid = int(
+                wait_for(lambda: stalled.exists() and stalled.read_text(), "git to stall")
+            )
+            child.kill()
+            assert Path(remote.checkout(), "z").exists()
+            assert not is_running(git_pid)
+
     def test_mending_a_tree_spares_locks_and_other_environments(self, scratch):
         cache = Cache(scratch, provider=WITH_CHECKOUTS[-1])
         cache.upstream.git("branch", "dev")

@@ -22,9 +22,15 @@ from tests.support.slow_peers import HANDSHAKE, header, peak_growth, return_requ
 from tests.support.waiting import wait_for
 
 
+def private_memory(process):
+    """Leave out the libraries' pages, which a process maps as it first runs their code."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def test_a_backlog_goes_to_disk_then_meets_back_pressure_and_none_is_lost(master, fleet, web, db):
     queue, padding = master.queue_process(), "x" * 500_000
-    before, count = queue.memory_info().rss, 2 * (DISK_MB + MEMORY_MB)
+    before, count = private_memory(queue), 2 * (DISK_MB + MEMORY_MB)
     writes = [
         web.request("_minion_event", tag="bulk", data=number, padding=padding)
         for number in range(count)
@@ -36,13 +42,13 @@ def test_a_backlog_goes_to_disk_then_meets_back_pressure_and_none_is_lost(master
                 wait_for(lambda warning=warning: warning in master.log(), "the bounds' warnings")
             small = fleet.send(db.cheap_request())
             queue_up(fleet)
-            assert queue.memory_info().rss - before < MEMORY_MB << 20
+            assert private_memory(queue) - before < MEMORY_MB << 20
             assert spool_files(queue) == [master.root / "cache"]
         assert db.read(receive(small)) == PROBE_HASH
         assert all(isinstance(receive(asker), bytes) for _ in writes)
         assert events_of(events, "bulk", count) == list(range(count))
     wait_for(lambda: not spool_files(queue), "the disk space to return")
-    wait_for(lambda: queue.memory_info().rss - before < 5 << 20, "the memory to return")
+    wait_for(lambda: private_memory(queue) - before < 5 << 20, "the memory to return")
 
 
 def test_announcing_a_request_takes_nothing_from_others(master, fleet, web):

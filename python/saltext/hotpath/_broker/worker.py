@@ -85,6 +85,9 @@ class Worker:
             self._disconnect()
             self._reconnect_if_idle()
             return
+        except MemoryError as error:
+            log.error("A request was answered with an error: %s", error)
+            return
         if received is None:
             return
         request, is_signed_in, excused = received

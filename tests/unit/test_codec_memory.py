@@ -8,12 +8,12 @@ import pytest
 
 #: Each call runs in a forked child, so that an abort costs one result and Salt is imported once.
 PROGRAM = """
-import datetime, json, logging, os, resource, signal, sys
+import datetime, functools, json, logging, os, resource, signal, sys
 import salt.payload
 from saltext.hotpath import _codec
 
 logging.disable()
-MB = 1 << 20
+MB, NO_LIMIT = 1 << 20, resource.RLIM_INFINITY
 stock = salt.payload.dumps
 
 def repeated(count, item):
@@ -55,9 +55,14 @@ def outcome(function, make, room):
         signal.alarm(120)  # A panic can hang when there is no memory for its backtrace.
         value = make()
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + room, resource.RLIM_INFINITY))
+        # Made in advance, since a failure may leave no memory even to report it.
+        lift_limit = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (NO_LIMIT, NO_LIMIT))
+        resource.setrlimit(resource.RLIMIT_AS, (used + room, NO_LIMIT))
         try:
-            function(value)
+            try:
+                function(value)
+            finally:
+                lift_limit()
             result = "returned"
         except BaseException as error:
             result = type(error).__name__

@@ -1,4 +1,4 @@
-//! The snapshots of release 0.1: `tree-<edition>-<key>/files`, with a list of sizes in `seal`.
+//! The snapshots of the first layout: `tree-<edition>-<key>/files`, with a list of sizes in `seal`.
 //!
 //! One is served only if its successor cannot be written, as after an upgrade on a full disk.
 

@@ -68,7 +68,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The snapshot of release 0.1 in `folder`, if it is intact.
+    /// The snapshot of the first layout in `folder`, if it is intact.
     pub(super) fn of_old_release(folder: PathBuf) -> Option<Self> {
         let snapshot = Self {
             name: legacy::PREFIX.into(),

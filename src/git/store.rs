@@ -9,7 +9,7 @@
 //! update.lk  health  imported  progress  given-up  history-wanted
 //! ```
 //!
-//! Release 0.1 kept blobs and snapshots for each edition, as `blobs-<edition>` and `tree-<edition>-*`.
+//! The first layout kept blobs and snapshots for each edition, as `blobs-<edition>` and `tree-<edition>-*`.
 
 use std::collections::BTreeMap;
 use std::fs::{DirBuilder, Metadata};
@@ -114,8 +114,8 @@ impl Store {
 
     /// Nothing if there is none, or it is damaged.
     ///
-    /// One that we may not read counts as damaged, so that the next update replaces it. Under
-    /// release 0.1, root's commands published such files in the cache of a master that is not root.
+    /// One that we may not read counts as damaged, so that the next update replaces it. Root's
+    /// commands once published such files in the cache of a master that is not root.
     pub fn manifest(&self) -> io::Result<Option<Manifest>> {
         use io::ErrorKind::{NotFound, PermissionDenied};
         match fs::read(&self.manifest) {

@@ -193,7 +193,7 @@ def test_the_last_snapshot_is_served_if_the_repository_is_lost_too(scratch, repo
 
 
 def as_the_first_release_left_it(pillars, repo):
-    """Give a cache that has been updated the snapshot that release 0.1 made of it."""
+    """Give a cache that has been updated the snapshot that the first layout had."""
     (manifest,) = pillars.cache.rglob("manifest")
     edition = manifest.read_text().split("edition ")[1].split()[0]
     layout = 'Layout { root: "", mountpoint: "", label: "None " }'
@@ -208,7 +208,7 @@ def as_the_first_release_left_it(pillars, repo):
 def test_unpacked_files_outlast_updates_until_no_ref_has_them(scratch, repo):
     files = Files(scratch, [repo.url])
     kept = Path(files.server.find_file("top.sls", "base")["path"])
-    # As release 0.1 named it.
+    # As the first layout named it.
     kept.parent.rename(kept.parent.with_name("blobs-0123"))
     for number in range(8):
         repo.commit({"big": str(number) * 300_000})

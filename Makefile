@@ -32,7 +32,7 @@ ARCH := $(shell uname -m)
 # libzmq's macros, unwinding, threads and signals, and each C library's way to the network.
 DEBUG_TESTS := tests/unit/test_native.py tests/unit/test_codec.py \
 	tests/functional/request_client/test_fork.py tests/functional/request_client/test_options.py \
-	tests/functional/test_inotify_beacon.py tests/functional/test_git_provider_network.py
+	tests/functional/beacons/test_inotify_beacon.py tests/functional/git_provider/test_network.py
 
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 # Or cargo would look for make's job server, which make does not hand it, and warn.
@@ -152,10 +152,19 @@ extras: wheel-$(ARCH)
 	$(call unpack,dist/*_$(ARCH).whl,$(EXTRAS))
 
 # With this machine's compiler and for its glibc, as in an install from source.
-debug: system $(TOOLS)/.done
+debug: $(DEBUG)/.done
+
+# The package's folder is a link to the sources, so a Python edit needs no build. RECORD is deleted
+# because the package would take an edited file for a damaged one.
+$(DEBUG)/.done: $(shell find src) build.rs Cargo.toml Cargo.lock .cargo/config.toml pyproject.toml \
+		| system $(TOOLS)/.done
 	rm -rf $(DEBUG)-wheel
-	maturin build --interpreter $(TOOLS)/bin/python --out $(DEBUG)-wheel
+	maturin build --interpreter $(TOOLS)/bin/python --compression-method stored --out $(DEBUG)-wheel
 	$(call unpack,$(DEBUG)-wheel/*.whl,$(DEBUG))
+	mv $(DEBUG)/saltext/hotpath/_native.abi3.so python/saltext/hotpath/
+	rm -r $(DEBUG)/saltext/hotpath $(DEBUG)/*.dist-info/RECORD
+	ln -s $(CURDIR)/python/saltext/hotpath $(DEBUG)/saltext/
+	touch $@
 
 unpack = rm -rf $2 && uv pip install --quiet --no-cache --python $(TOOLS) --target $2 $1
 

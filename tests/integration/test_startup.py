@@ -29,14 +29,15 @@ HOOKS = package(
     *("git_grains_sync", "git_pillar_errors", "git_provider", "git_runners"),
 )
 ALWAYS = {
-    *("config", "_compat", "_files", "_log", "_parts", "_store"),
+    *("config", "_files"),
     *package("_git", "scope"),
-    *package("_status", "daemon", "procfs", "saved_config"),
+    *package("_core", "compat", "daemon", "log_once", "parts", "procfs", "saved_config", "store"),
+    "_monitoring",
 }
 PARTS = {
     *("_native", "_codec"),
     *package("_review", "verdict"),
-    "_status.idle",
+    "_monitoring.idle",
     *package("_beacons", "base", "inotify", "inotify_config", "quoting", "roster", "uplink"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }

@@ -2,7 +2,7 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from saltext.hotpath._status import doctor, report
+from saltext.hotpath._monitoring import doctor, report
 
 
 def status(node):

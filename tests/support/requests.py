@@ -20,7 +20,7 @@ import salt.transport
 import salt.version
 import zmq
 
-from saltext.hotpath import _compat
+from saltext.hotpath._core import compat
 
 IS_3006_6 = salt.version.__version__ == "3006.6"
 #: A load that a `Peer` never answers.
@@ -41,9 +41,9 @@ class Loop:
     """An event loop of the kind that this Salt uses, which runs only when it is told to."""
 
     def __init__(self):
-        self.io_loop = _compat.tornado("ioloop").IOLoop(make_current=False)
+        self.io_loop = compat.tornado("ioloop").IOLoop(make_current=False)
         self.asyncio = getattr(self.io_loop, "asyncio_loop", None)
-        self.gen = _compat.tornado("gen")
+        self.gen = compat.tornado("gen")
 
     def __enter__(self):
         return self

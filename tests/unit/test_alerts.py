@@ -4,21 +4,21 @@ import random
 
 import pytest
 
-from saltext.hotpath import _alerts, _store
-from saltext.hotpath._status.courier import QUIET_TIME, Spool
+from saltext.hotpath._core import alerts, store
+from saltext.hotpath._monitoring.courier import QUIET_TIME, Spool
 
 
 class Bus:
     def __init__(self, folder):
         self.opts = {"__role": "master", "sock_dir": str(folder)}
-        self.folder = _alerts.spool(self.opts)
+        self.folder = alerts.spool(self.opts)
         self.folder.mkdir(parents=True)
         self.spool = Spool(self.folder)
         self.is_up = True
         self.events = []
 
     def fire(self, tag, subject="remote", **data):
-        _alerts.fire(self.opts, tag, subject, {"subject": subject, **data})
+        alerts.fire(self.opts, tag, subject, {"subject": subject, **data})
 
     def deliver(self, now):
         """Return the tags that are sent."""
@@ -87,13 +87,13 @@ def test_no_secret_is_stored_or_sent(bus):
 
 def test_an_alert_that_an_earlier_release_left_is_sent_redacted(bus):
     alert = {"tag": "failing", "subject": "any", "time": 1, "data": {"remote": "https://h/x?t=1"}}
-    _store.write(bus.folder / "old.json", alert)
+    store.write(bus.folder / "old.json", alert)
     bus.deliver(0)
     assert bus.events[0][2]["remote"] == "https://h/x?<redacted>"
 
 
 def test_off_a_master_or_with_no_folder_nothing_happens(bus, tmp_path):
-    _alerts.fire({**bus.opts, "__role": "minion"}, "failing", "remote", {})
-    _alerts.fire({**bus.opts, "sock_dir": str(tmp_path / "none")}, "failing", "remote", {})
-    _alerts.fire({"__role": "master"}, "failing", "remote", {})
+    alerts.fire({**bus.opts, "__role": "minion"}, "failing", "remote", {})
+    alerts.fire({**bus.opts, "sock_dir": str(tmp_path / "none")}, "failing", "remote", {})
+    alerts.fire({"__role": "master"}, "failing", "remote", {})
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from saltext.hotpath import _redact
+from saltext.hotpath._core import redact
 from saltext.hotpath._native import GitRemote
 
 LINES = (Path(__file__).parents[1] / "redaction.tsv").read_text().splitlines()
@@ -16,13 +16,13 @@ CASES = [line.split("\t") for line in LINES if line and not line.startswith("#")
 def test_a_case_of_the_table(case):
     kind, given, shown, *remotes = case
     if kind == "remote":
-        assert _redact.remote(given) == GitRemote.redact(given) == shown
-        assert _redact.remote(shown) == shown
+        assert redact.remote(given) == GitRemote.redact(given) == shown
+        assert redact.remote(shown) == shown
     else:
-        assert _redact.text(given, remotes) == shown
+        assert redact.text(given, remotes) == shown
     assert "secr" not in shown.lower()
     # An alert and the status redact again what may be redacted already.
-    assert _redact.text(shown) == shown
+    assert redact.text(shown) == shown
 
 
 def test_python_and_rust_agree_on_any_remote():
@@ -31,8 +31,8 @@ def test_python_and_rust_agree_on_any_remote():
     rng = random.Random(1)
     for _ in range(20_000):
         written = "".join(rng.choices(pieces, k=rng.randrange(10)))
-        assert _redact.remote(written) == GitRemote.redact(written), written
+        assert redact.remote(written) == GitRemote.redact(written), written
 
 
 def test_a_password_from_the_options_is_hidden():
-    assert _redact.text("bad: open sesame", secrets=["open sesame", "d"]) == "bad: <redacted>"
+    assert redact.text("bad: open sesame", secrets=["open sesame", "d"]) == "bad: <redacted>"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from saltext.hotpath import _log
+from saltext.hotpath._core import log_once
 
 Opts = Mapping[str, Any]
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def choice(opts: Opts) -> Choice:
     """Return what `opts` asks for, and log what is wrong with it the first time."""
     chosen = parse(opts.get("hotpath"))
     if chosen.faults:
-        _log.error_once(_explain(chosen))
+        log_once.error(_explain(chosen))
     return chosen
 
 
@@ -96,7 +96,7 @@ class Setting(Generic[T]):
         """Return the value in force. If the one in `opts` is unusable, log why the first time."""
         value, fault = self.judge(opts)
         if fault:
-            _log.error_once(fault)
+            log_once.error(fault)
         return value
 
     def judge(self, opts: Opts) -> tuple[T, str | None]:

@@ -34,7 +34,7 @@ def results():
             handler.emit = lambda record: warnings.append(record.getMessage())
             logging.getLogger("saltext.hotpath").addHandler(handler)
             exec(change)
-            from saltext.hotpath import _status
+            from saltext.hotpath import _monitoring
             from tests.support.requests import Loop, Peer, get_through
 
             with Loop() as loop, Peer() as peer:
@@ -44,7 +44,7 @@ def results():
                     get_through(loop, client, "load")
                     client.close()
             loaded = sys.modules.get("saltext.hotpath._native") is not None
-            return loaded, warnings, _status.parts({"hotpath": hotpath})["request_client"]
+            return loaded, warnings, _monitoring.check_parts({"hotpath": hotpath})["request_client"]
 
         with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
             print(json.dumps(pool.map(play, json.loads(sys.argv[1]), chunksize=1)))

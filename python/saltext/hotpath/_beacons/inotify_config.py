@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from saltext.hotpath import _log, config
+from saltext.hotpath import config
 from saltext.hotpath._beacons.base import InvalidConfigError, Settings
+from saltext.hotpath._core import log_once
 
 if TYPE_CHECKING:
     from saltext.hotpath._native import WatchRule
@@ -75,7 +76,7 @@ def _rule(path: object, options: object, coalesce: bool) -> WatchRule:
             raise _invalid(f"{name} must be boolean")
     for name in options:
         if name not in _OPTIONS:
-            _log.warning_once(f"The inotify beacon ignores the unknown option {name!r} of {path!r}")
+            log_once.warning(f"The inotify beacon ignores the unknown option {name!r} of {path!r}")
     if "coalesce" in options:
         coalesce = bool(config.as_bool(options["coalesce"]))
     flags = [flag for flag in _FLAGS if flag in options and config.as_bool(options[flag])]

@@ -10,7 +10,6 @@ from typing import Any
 
 import salt.payload
 
-from saltext.hotpath import _log
 from saltext.hotpath._beacons.base import (
     Beacon,
     Budget,
@@ -20,7 +19,7 @@ from saltext.hotpath._beacons.base import (
     merged,
 )
 from saltext.hotpath._beacons.uplink import MOST_BYTES, Batch, Uplink
-from saltext.hotpath._status import daemon
+from saltext.hotpath._core import daemon, log_once
 from saltext.hotpath.config import Opts
 
 
@@ -189,7 +188,7 @@ def _contained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _log.error_once(f"The beacon {name!r} failed and will be tried again: {error!r}")
+        log_once.error(f"The beacon {name!r} failed and will be tried again: {error!r}")
 
 
 def _wrapped(events: list[Event], minion_id: str, name: str, module: str) -> list[Event]:

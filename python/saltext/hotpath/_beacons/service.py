@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import salt.payload
 
-from saltext.hotpath import _log, config
+from saltext.hotpath import config
 from saltext.hotpath._beacons.base import Beacon, Budget, Event, InvalidConfigError, Settings
+from saltext.hotpath._core import log_once
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class ServiceBeacon(Beacon):
         self._latest[event["service_name"]] = event
 
     def _count_loss(self, warning: str) -> None:
-        _log.warning_once(f"The beacon {self.name!r} {warning}")
+        log_once.warning(f"The beacon {self.name!r} {warning}")
         self._overflows += 1
         self._last_overflow = time.time()
 

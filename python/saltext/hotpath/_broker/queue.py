@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import salt.transport.zeromq
 
-from saltext.hotpath import _log, _native, config
+from saltext.hotpath import _native, config
 from saltext.hotpath._broker import addresses, report
 from saltext.hotpath._broker.keys import Keys
+from saltext.hotpath._core import log_once
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def _report(opts: config.Opts, keys: Keys, statistics: report.Statistics) -> Non
         statistics["unread_cause"] = keys.unread.latest_cause()
         report.report(opts, statistics)
     except Exception as error:
-        _log.error_once(f"The request broker cannot report its statistics: {error!r}")
+        log_once.error(f"The request broker cannot report its statistics: {error!r}")
 
 
 def _settings(opts: config.Opts, pools: Pools | None) -> Settings:

@@ -7,8 +7,7 @@ import os
 import time
 from typing import TypedDict
 
-from saltext.hotpath import _alerts, _store
-from saltext.hotpath._status import daemon, procfs
+from saltext.hotpath._core import alerts, daemon, procfs, store
 from saltext.hotpath.config import Opts
 
 _IN_ALERTS = ("peers", "workers", "busy_workers", "queued", "oldest_wait_seconds")
@@ -61,14 +60,14 @@ class _Reporter:
         self._master = master
         self._process = {"pid": os.getpid(), "identity": procfs.identity(os.getpid())}
         # A broker that died while overloaded has left it to us to say that this is over.
-        last = _store.read(master.folder / "broker.json") if master.folder else None
+        last = store.read(master.folder / "broker.json") if master.folder else None
         self._is_overloaded = bool(last and last["statistics"]["overloaded"])
 
     def take(self, opts: Opts, statistics: Statistics) -> None:
         if statistics["overloaded"] != self._is_overloaded:
             self._is_overloaded = statistics["overloaded"]
             tag = "broker/overloaded" if self._is_overloaded else "broker/recovered"
-            _alerts.fire(
+            alerts.fire(
                 opts, tag, "broker", {k: v for k, v in statistics.items() if k in _IN_ALERTS}
             )
         record = {**self._process, "uptime": time.monotonic(), "statistics": statistics}

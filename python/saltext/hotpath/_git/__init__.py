@@ -16,7 +16,8 @@ import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from saltext.hotpath import _parts, config
+from saltext.hotpath import config
+from saltext.hotpath._core import parts
 
 PART = "git_provider"
 NAME = "hotpath"
@@ -55,11 +56,11 @@ def may_be_commit_id(name: str) -> bool:
 def serves(role: str, opts: config.Opts) -> bool:
     """Return whether this provider does the work of `role`."""
     if not is_named(role, opts) and (
-        opts.get(f"{role}_provider") or not _parts.is_on(PART, opts) or _stock_would_run_git()
+        opts.get(f"{role}_provider") or not parts.is_on(PART, opts) or _stock_would_run_git()
     ):
         return False
     _require_kernel_locks(opts["cachedir"])
-    return _parts.can_run(PART, opts)
+    return parts.can_run(PART, opts)
 
 
 @functools.lru_cache(16)
@@ -72,7 +73,7 @@ def _require_kernel_locks(cachedir: str) -> None:
             fcntl.fcntl(probe, _F_OFD_SETLK, whole_file)
     except OSError as error:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            _parts.stand_down(PART, f"the filesystem of {cachedir} has no kernel locks")
+            parts.stand_down(PART, f"the filesystem of {cachedir} has no kernel locks")
 
 
 def _stock_would_run_git() -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import salt.utils.gitfs
 
-from saltext.hotpath import _redact, config
+from saltext.hotpath import config
+from saltext.hotpath._core import redact
 from saltext.hotpath._git import scope
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def usable(role: str, opts: config.Opts, entries: Iterable[object]) -> list[obje
         is_strict = role == "git_pillar" and _is_foreign(opts, entry)
         bad = [it for it in texts if isinstance(it, str) and not _is_sound(it, is_strict)]
         if bad:
-            log.warning("Skipping the %s remote %r: bad URL", role, _redact.remote(bad[0]))
+            log.warning("Skipping the %s remote %r: bad URL", role, redact.remote(bad[0]))
         else:
             kept.append(entry)
     return kept

@@ -14,7 +14,8 @@ import salt.utils.event
 import salt.utils.gzip_util
 import salt.utils.stringutils
 
-from saltext.hotpath import _compat, config
+from saltext.hotpath import config
+from saltext.hotpath._core import compat
 from saltext.hotpath._git import Declared, scope
 from saltext.hotpath._git.options import GITFS_KEYS, Options, tidy_path
 from saltext.hotpath._git.remote import Remote, fetch_history, update, updating
@@ -81,7 +82,7 @@ class FileRemote(Remote):
             fallback=self.fallback,
             root=self.root(saltenv),
             mountpoint=self.mountpoint(saltenv),
-            links_may_leave_root=_compat.gitfs_links_may_leave_root(),
+            links_may_leave_root=compat.gitfs_links_may_leave_root(),
         )
 
     def _path(self, option: str, saltenv: str) -> str:

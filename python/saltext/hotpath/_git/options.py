@@ -14,10 +14,10 @@ import salt.utils.data
 import salt.utils.gitfs
 from salt.exceptions import FileserverConfigError
 
-from saltext.hotpath import _log, _redact, _store, config
+from saltext.hotpath import config
+from saltext.hotpath._core import log_once, redact, saved_config, store
 from saltext.hotpath._git import Declared, may_be_commit_id
 from saltext.hotpath._native import GitRemote
-from saltext.hotpath._status import saved_config
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ class Options:
 
     def refuse(self, reason: str) -> NoReturn:
         # The reason may quote the config, such as a URL that was indented as an option.
-        reason = _redact.text(reason, [self.written])
+        reason = redact.text(reason, [self.written])
         message = f"Invalid configuration of {self.role} remote '{self.id}': {reason}"
         log.critical("%s", message)
         raise FileserverConfigError(f"Failed to load {self.role}. {message}")
@@ -194,7 +194,7 @@ class Options:
         try:
             depth = int(self._value("depth") or 0)
         except (TypeError, ValueError, OverflowError):
-            _log.warning_once(
+            log_once.warning(
                 f"The depth of {self.role} remote '{self.id}' is not a number of commits, "
                 "so the whole history is fetched"
             )
@@ -267,7 +267,7 @@ class Options:
             submodules=config.GIT_SUBMODULES.read(opts),
             timeout=config.GIT_TIMEOUT.read(opts),
             global_lock=bool(opts.get(f"{self.role}_global_lock", True)),
-            is_guest=_store.is_guest(opts),
+            is_guest=store.is_guest(opts),
         )
 
     def _check_credentials(self) -> None:

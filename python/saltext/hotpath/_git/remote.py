@@ -16,7 +16,8 @@ from typing import Optional
 import salt.utils.platform
 from salt.exceptions import GitLockError
 
-from saltext.hotpath import _alerts, _log, config
+from saltext.hotpath import config
+from saltext.hotpath._core import alerts, log_once
 from saltext.hotpath._git import NAME, NeedsStockError, scope
 from saltext.hotpath._git.options import Options, tidy_path
 from saltext.hotpath._native import GitLock, GitLockHolder, GitRemote, GitReport, GitUpdates
@@ -99,7 +100,7 @@ class Remote:
 
     def log_warnings(self) -> None:
         for warning in self.native.take_warnings():
-            _log.warning_once(f"In {self.role} remote '{self.id}', {warning}")
+            log_once.warning(f"In {self.role} remote '{self.id}', {warning}")
 
     def root(self, tgt_env: str = "base") -> str:
         return self._path("root", tgt_env)
@@ -197,7 +198,7 @@ def fetch_history(opts: config.Opts, remotes: Sequence[Remote], commit: str) -> 
     results = update(opts, remotes, "history")
     for remote in remotes:
         if remote.native.may_hide(commit, remote.ref_types):
-            _log.warning_once(
+            log_once.warning(
                 f"A commit beyond the depth of {remote.role} remote '{remote.id}' was asked for. "
                 "It cannot be served until an update has brought the whole history"
             )
@@ -221,7 +222,7 @@ def updating(opts: config.Opts, jobs: Sequence[tuple[Remote, str]]) -> Iterator[
 
 def _alert(remote: Remote, report: GitReport) -> None:
     def fire(tag: str, subject: str, **data: object) -> None:
-        _alerts.fire(remote.opts, tag, subject, {"role": remote.role, "remote": remote.id, **data})
+        alerts.fire(remote.opts, tag, subject, {"role": remote.role, "remote": remote.id, **data})
 
     if report.dead_holder:
         (pid, age), path = report.dead_holder, os.path.join(remote.native.folder, "update.lk")

@@ -7,7 +7,8 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from saltext.hotpath import _redact, config
+from saltext.hotpath import config
+from saltext.hotpath._core import redact
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.options import Options
 from saltext.hotpath._git.remote import cache_folder
@@ -40,7 +41,7 @@ class PackageRemote(CheckoutRemote):
             self.native.export(found.commit, self.target)
         except (UnavailableError, GitError) as error:
             # The error may name the checkout's folder, which is named after the end of the URL.
-            cause = _redact.text(str(error), [self.options.written])
+            cause = redact.text(str(error), [self.options.written])
             log.error("Failed to checkout winrepo remote '%s': %s", self.id, cause)
             return None
         self.log_warnings()

@@ -13,7 +13,7 @@ import importlib
 from collections.abc import Iterator
 from types import ModuleType
 
-from saltext.hotpath import _parts
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks import _imports, _seams
 from saltext.hotpath._hooks._seams import Seam
 
@@ -48,4 +48,4 @@ def _standing_down_on_error(seam: Seam) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _parts.stand_down(seam.part, f"{seam.salt_module} is not as expected ({error})")
+        parts.stand_down(seam.part, f"{seam.salt_module} is not as expected ({error})")

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from saltext.hotpath._parts import MONITORING
+from saltext.hotpath._core.parts import MONITORING
 
 #: Names, by the module that defines them.
 Names = Mapping[str, str]

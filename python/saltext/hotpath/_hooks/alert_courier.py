@@ -6,7 +6,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _status
+from saltext.hotpath import _monitoring
 from saltext.hotpath._hooks._shape import require
 
 _ALERTING_PARTS = {"git_locks", "git_provider", "request_broker"}
@@ -17,8 +17,8 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def start_engines(opts: Any, proc_mgr: Any, proxy: Any = None) -> Any:
-        if opts.get("__role") == "master" and _status.wanted(opts) & _ALERTING_PARTS:
-            from saltext.hotpath._status.courier import HotpathAlerts
+        if opts.get("__role") == "master" and _monitoring.wanted(opts) & _ALERTING_PARTS:
+            from saltext.hotpath._monitoring.courier import HotpathAlerts
 
             proc_mgr.add_process(HotpathAlerts, args=(opts,))
         return stock(opts, proc_mgr, proxy)

@@ -14,7 +14,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def manage_beacons(self: Any, tag: Any, data: Any) -> Any:
-        from saltext.hotpath._status import daemon, saved_config
+        from saltext.hotpath._core import daemon, saved_config
 
         result = stock(self, tag, data)
         if (own := daemon.current) and own.folder:

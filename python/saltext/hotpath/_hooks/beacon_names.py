@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _parts
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import UnknownShapeError, parameters_of
 
 _OURS = str(Path(__file__).parents[1] / "_beacons" / "stock_names")
@@ -24,7 +24,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def __init__(self: Any, module_dirs: Any, opts: Any = None, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("tag") == "beacons" and _parts.is_on("beacons", opts or {}):
+        if kwargs.get("tag") == "beacons" and parts.is_on("beacons", opts or {}):
             # The first folder wins, and the operator's own beacons come before Salt's.
             salts = Path(module.__path__[0]).with_name("beacons").resolve()
             place = next((n for n, it in enumerate(module_dirs) if Path(it).resolve() == salts), 0)

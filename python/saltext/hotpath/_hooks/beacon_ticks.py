@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from saltext.hotpath import _parts
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def wrap(module: ModuleType) -> None:
     @functools.wraps(stock_process)
     def process(self: Any, config: Any, grains: Any) -> Any:
         modules = modules_to_serve(config, self.opts)
-        if modules and not _parts.can_run("beacons", self.opts):
+        if modules and not parts.can_run("beacons", self.opts):
             config, modules = _with_stock_modules(config, modules), {}
         if not modules and existing_roster(self.opts) is None:
             return stock_process(self, config, grains)
@@ -53,7 +53,7 @@ def _applying_at_once(stock: Any) -> Any:
         config, pillar = self.opts["beacons"], self.opts.get("pillar") or {}
         is_hidden = "beacons" in pillar or "beacons" in (pillar.get("master") or {})
         modules = {} if is_hidden else modules_to_serve(config, self.opts)
-        if modules and _parts.can_run("beacons", self.opts):
+        if modules and parts.can_run("beacons", self.opts):
             _tick(self, config, modules, lambda _: None)
         return result
 
@@ -86,7 +86,7 @@ def modules_to_serve(config: Any, opts: Any) -> dict[str, str]:
         chosen = [it["beacon_module"] for it in items if _chooses_module(it)]
         module = str(chosen[-1] if chosen else name)
         if module in _STOCK_NAMES or (
-            module in _STOCK_NAMES.values() and _parts.is_on("beacons", opts)
+            module in _STOCK_NAMES.values() and parts.is_on("beacons", opts)
         ):
             modules[name] = module
     return modules

@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _parts, config
+from saltext.hotpath import config
+from saltext.hotpath._core import parts
 
 
 def wrap(module: ModuleType) -> None:
@@ -34,7 +35,7 @@ def _is_on(opts: config.Opts) -> bool:
         return False
     # Importing it checks its shape, which can make the part stand down.
     importlib.import_module("salt.payload")
-    return not _parts.obstacle("codec", opts)
+    return not parts.obstacle("codec", opts)
 
 
 @functools.cache

@@ -20,7 +20,8 @@ from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _compat, config
+from saltext.hotpath import config
+from saltext.hotpath._core import compat
 from saltext.hotpath._hooks import _shape, request_client
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class _Streak:
             "Waiting %.1f seconds before connecting to %s again", pause, ", ".join(self._names)
         )
         setattr(error, _HELD, True)
-        sleep = asyncio.sleep if _compat.runs_on_asyncio() else _compat.tornado("gen").sleep
+        sleep = asyncio.sleep if compat.runs_on_asyncio() else compat.tornado("gen").sleep
         await sleep(pause)
 
 
@@ -90,7 +91,7 @@ def _replace(owner: type, name: str, parameters: tuple[str, ...], ours: Callable
         return await ours(stock, *args, **kwargs)
 
     def tornado_coroutine(*args: Any, **kwargs: Any) -> Any:
-        return _compat.tornado("gen").convert_yielded(ours(stock, *args, **kwargs))
+        return compat.tornado("gen").convert_yielded(ours(stock, *args, **kwargs))
 
     wrapper = native_coroutine if inspect.iscoroutinefunction(stock) else tornado_coroutine
     setattr(owner, name, functools.wraps(stock)(wrapper))

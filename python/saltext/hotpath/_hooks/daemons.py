@@ -8,7 +8,8 @@ import os
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _files, _log
+from saltext.hotpath import _files
+from saltext.hotpath._core import log_once
 
 _MAIN_LOOPS = {
     "salt.master": [("Master", "start", "master")],
@@ -27,7 +28,7 @@ def _as_daemon(role: str, stock: Any) -> Any:
     def main_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             try:
-                from saltext.hotpath._status import daemon
+                from saltext.hotpath._core import daemon
 
                 stack.enter_context(daemon.running(role, self.opts))
                 if daemon.current and daemon.current.folder:
@@ -35,7 +36,7 @@ def _as_daemon(role: str, stock: Any) -> Any:
             except Exception as error:
                 # The package has logged its damage already, if a part is on.
                 if not _files.DAMAGE:
-                    _log.warning_once(f"hotpath.status cannot report on this {role}: {error!r}")
+                    log_once.warning(f"hotpath.status cannot report on this {role}: {error!r}")
             return stock(self, *args, **kwargs)
 
     return main_loop
@@ -44,5 +45,5 @@ def _as_daemon(role: str, stock: Any) -> Any:
 def _report_faulty_files(daemon: Any) -> None:
     """Check what the daemon's new user can read. A doctor that runs as root could not tell."""
     if os.geteuid() != _files.AT_START.user and (fault := _files.present_fault()):
-        _log.warning_once(f"The {daemon.role} runs on what it has read as root, since {fault}")
+        log_once.warning(f"The {daemon.role} runs on what it has read as root, since {fault}")
         daemon.publish("install", {"message": fault.message, "fix": fault.fix})

@@ -9,7 +9,8 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _git, _parts
+from saltext.hotpath import _git
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
 
 
@@ -24,7 +25,7 @@ def wrap(state: ModuleType) -> None:
         if not _git.may_be_commit_id(str(saltenv)):
             return False
         opts = self._hs.opts
-        is_on = _parts.is_on(_git.PART, opts) or _git.serves("gitfs", opts)
+        is_on = parts.is_on(_git.PART, opts) or _git.serves("gitfs", opts)
         # Looking a saltenv up also makes it known, so one without states must not be.
         return is_on and bool(self._hs.client.list_states(saltenv)) and bool(self[saltenv])
 

@@ -6,7 +6,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _parts
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
 
 
@@ -19,9 +19,9 @@ def _watched(stock: Any) -> Any:
     # Salt calls this under the update lock, so an update that is skipped does not count.
     @functools.wraps(stock)
     def _fetch(self: Any) -> Any:
-        if not _parts.is_on("git_locks", getattr(self, "opts", {})):
+        if not parts.is_on("git_locks", getattr(self, "opts", {})):
             return stock(self)
-        from saltext.hotpath._status import stock_remotes
+        from saltext.hotpath._monitoring import stock_remotes
 
         return stock_remotes.watch(self, functools.partial(stock, self))
 

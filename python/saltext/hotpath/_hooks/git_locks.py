@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from saltext.hotpath import _parts
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _warn_on_first_use(provider: Any) -> None:
     @functools.wraps(stock)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        _parts.is_on(PART, getattr(self, "opts", {}))
+        parts.is_on(PART, getattr(self, "opts", {}))
 
     provider.__init__ = init
 
@@ -82,7 +82,7 @@ def _warn_on_first_use(provider: Any) -> None:
 def _when_on(ours: Function, stock: Function) -> Function:
     @functools.wraps(stock)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _parts.is_on(PART, getattr(self, "opts", {})):
+        if parts.is_on(PART, getattr(self, "opts", {})):
             return ours(stock, self, *args, **kwargs)
         return stock(self, *args, **kwargs)
 
@@ -94,7 +94,7 @@ def _unless_used(stock_cleanup: Function) -> Function:
 
     @functools.wraps(stock_cleanup)
     def cleanup(*args: Any, **kwargs: Any) -> None:
-        if not (_used_in_this_process and _parts.can_run(PART)):
+        if not (_used_in_this_process and parts.can_run(PART)):
             stock_cleanup(*args, **kwargs)
 
     return cleanup
@@ -119,8 +119,8 @@ def _take(stock: Function, provider: Any, lock_type: str = "update", failhard: b
     except OSError as error:
         if error.errno != errno.ENOLCK:
             raise lock.failure(error) from error
-    _parts.stand_down(PART, f"the filesystem of {lock.shown_path} has no kernel locks")
-    _parts.can_run(PART)
+    parts.stand_down(PART, f"the filesystem of {lock.shown_path} has no kernel locks")
+    parts.can_run(PART)
     return stock(provider, lock_type, failhard)
 
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _compat, _git, _log
+from saltext.hotpath import _git
+from saltext.hotpath._core import compat, log_once
 from saltext.hotpath._git import scope
 from saltext.hotpath._hooks._shape import require
 
@@ -51,7 +52,7 @@ def _divert(
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args), **kwargs)
         if given.get("per_remote_overrides"):
-            for field, fixed in _compat.fixed_git_options(kind.role).items():
+            for field, fixed in compat.fixed_git_options(kind.role).items():
                 given[field] = (*fixed, *(given.get(field) or ()))
         # A subclass, or a caller with providers of its own, relies on stock's insides.
         is_plain = cls is kind and "opts" in given and given.get("git_providers") is None
@@ -59,7 +60,7 @@ def _divert(
             try:
                 return ours(given)
             except _git.NeedsStockError as error:
-                _log.warning_once(f"A {kind.role} remote is left to stock's provider: {error}")
+                log_once.warning(f"A {kind.role} remote is left to stock's provider: {error}")
         return stock(cls, *args, **kwargs)
 
     kind.__new__ = staticmethod(new if stock is _blank else functools.wraps(stock)(new))

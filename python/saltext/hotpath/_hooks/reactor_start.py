@@ -15,7 +15,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def __init__(self: Any, opts: Any) -> None:
-        from saltext.hotpath._status import daemon
+        from saltext.hotpath._core import daemon
 
         if (own := daemon.current) and own.role == "master" and own.folder:
             own.publish("reactor", {"is_listening": True})

@@ -7,7 +7,8 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _parts, config
+from saltext.hotpath import config
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks import _shape
 
 PART = "request_client"
@@ -34,7 +35,7 @@ def serves(opts: config.Opts) -> bool:
         return False
     # Importing it checks its shape, which can make the part stand down.
     importlib.import_module("salt.transport.zeromq")
-    return _parts.can_run(PART, opts)
+    return parts.can_run(PART, opts)
 
 
 def _transport(opts: config.Opts) -> object:

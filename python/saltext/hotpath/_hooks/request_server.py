@@ -6,7 +6,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _parts
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require, require_either
 
 _PART = "request_broker"
@@ -28,7 +28,7 @@ def wrap(module: ModuleType) -> None:
 
         @functools.wraps(stock_pooled)
         def zmq_device_pooled(self: Any, worker_pools: Any, secrets: Any = None) -> Any:
-            if not _parts.is_on(_PART, self.opts):
+            if not parts.is_on(_PART, self.opts):
                 return stock_pooled(self, worker_pools, secrets)
             return _run_queue(self, worker_pools)
 
@@ -36,13 +36,13 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock_device)
     def zmq_device(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _parts.is_on(_PART, self.opts):
+        if not parts.is_on(_PART, self.opts):
             return stock_device(self, *args, **kwargs)
         return _run_queue(self, None)
 
     @functools.wraps(stock_post_fork)
     def post_fork(self: Any, message_handler: Any, io_loop: Any, **kwargs: Any) -> Any:
-        if not _parts.is_on(_PART, self.opts):
+        if not parts.is_on(_PART, self.opts):
             return stock_post_fork(self, message_handler, io_loop, **kwargs)
         from saltext.hotpath._broker.worker import Worker
 

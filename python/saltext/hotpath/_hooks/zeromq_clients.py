@@ -6,13 +6,13 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _compat
+from saltext.hotpath._core import compat
 from saltext.hotpath._hooks import _shape, request_client
 
 
 def wrap(module: ModuleType) -> None:
     _check_request_client(module.RequestClient)
-    if not _compat.runs_on_asyncio():
+    if not compat.runs_on_asyncio():
         _let_closed_subscribers_unsubscribe(module.PublishClient)
 
 
@@ -21,7 +21,7 @@ def _check_request_client(stock: type) -> None:
     _shape.require(stock, "connect", "self")
     _shape.require(stock, "close", "self")
     _shape.require(stock, "get_master_uri", "opts")
-    closer = "close_async" if _compat.runs_on_asyncio() else "close_future"
+    closer = "close_async" if compat.runs_on_asyncio() else "close_future"
     known = {"send", "connect", "close", "get_master_uri", closer}
     # Salt would call a new method, and ours would not have it.
     for name in dir(stock):

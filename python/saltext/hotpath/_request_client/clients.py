@@ -10,7 +10,8 @@ from typing import Any
 import salt.payload
 import salt.transport.base
 
-from saltext.hotpath import _compat, config
+from saltext.hotpath import config
+from saltext.hotpath._core import compat
 from saltext.hotpath._native import RequestEnd, RequestLine
 from saltext.hotpath._request_client import drivers, options, outcomes
 
@@ -27,7 +28,7 @@ class Client(salt.transport.base.RequestClient):  # type: ignore[misc]
     def __init__(self, opts: config.Opts, io_loop: Any) -> None:
         # The base class would spend longer than a request takes on a traceback for that warning.
         self.opts = opts
-        self.io_loop = io_loop or _compat.tornado("ioloop").IOLoop.current()
+        self.io_loop = io_loop or compat.tornado("ioloop").IOLoop.current()
         self._closing = False
         self._options = options.Options(opts)
         self.master_uri = self._options.address
@@ -97,7 +98,7 @@ class TornadoClient(Client):
 
     def __init__(self, opts: config.Opts, io_loop: Any) -> None:
         super().__init__(opts, io_loop)
-        self._future = _compat.tornado("concurrent").Future
+        self._future = compat.tornado("concurrent").Future
 
     def connect(self) -> Any:
         self._line(self.io_loop)[1].connect()

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from saltext.hotpath import _compat
+from saltext.hotpath._core import compat
 from saltext.hotpath._native import RequestEnd, RequestLine, RequestReactor
 
 Deliver = Callable[["bytes | RequestEnd"], None]
@@ -32,7 +32,7 @@ def of(loop: Any) -> Driver:
     if driver is None:
         if note_owner(loop) != pid:
             driver = _PollingDriver(loop)
-        elif _compat.runs_on_asyncio():
+        elif compat.runs_on_asyncio():
             driver = Driver(loop)
             loop.add_reader(driver.reactor.fileno(), driver.turn)
         else:
@@ -78,7 +78,7 @@ class _TornadoDriver(Driver):
     def __init__(self, loop: Any) -> None:
         super().__init__(loop)
         self._descriptor = self.reactor.fileno()
-        with _compat.tornado("stack_context").NullContext():
+        with compat.tornado("stack_context").NullContext():
             loop.add_handler(self, self.turn, loop.READ)
 
     def fileno(self) -> int:

@@ -6,7 +6,8 @@ import socket
 
 import salt.transport.zeromq
 
-from saltext.hotpath import _log, config
+from saltext.hotpath import config
+from saltext.hotpath._core import log_once
 from saltext.hotpath._native import RequestLine, RequestReactor
 
 _HIGHEST_PORT = 65535
@@ -43,7 +44,7 @@ def _addresses(opts: config.Opts) -> tuple[str, str | None]:
         with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET) as probe:
             probe.bind(socket.getaddrinfo(host, 0, probe.family)[0][4])
     except (OSError, ValueError) as error:
-        _log.error_once(f"Ignoring the source address {host!r} for requests to {master}: {error}")
+        log_once.error(f"Ignoring the source address {host!r} for requests to {master}: {error}")
         return uri, None
     source = f"[{host}]" if is_ipv6 else host
     any_port = f"tcp://{source}:0;{master}"
@@ -57,7 +58,7 @@ def _source_port(opts: config.Opts) -> int:
     value = opts.get("source_ret_port") or 0
     if str(value).strip().isdecimal() and int(value) <= _HIGHEST_PORT:
         return int(value)
-    _log.error_once(f"source_ret_port is {value!r}, which is no port. Using any port.")
+    log_once.error(f"source_ret_port is {value!r}, which is no port. Using any port.")
     return 0
 
 
@@ -75,7 +76,7 @@ def _tuning(opts: config.Opts, key: str, limit: int) -> int:
         number = 0
     if number == _SYSTEM_DEFAULT or 1 <= number <= limit:
         return number
-    _log.error_once(
+    log_once.error(
         f"{key} is {value!r}, but must be -1 or from 1 to {limit}. Using the system's default."
     )
     return _SYSTEM_DEFAULT

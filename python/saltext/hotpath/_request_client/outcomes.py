@@ -8,7 +8,7 @@ from typing import Any
 import salt.payload
 from salt.exceptions import SaltClientError, SaltReqTimeoutError
 
-from saltext.hotpath import _log
+from saltext.hotpath._core import log_once
 from saltext.hotpath._native import RequestEnd
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,6 @@ def settle(outcome: bytes | RequestEnd, address: str) -> Any:
         raise MemoryError(f"No memory is left to copy a request to {address}, or its reply")
     if outcome == RequestEnd.BacklogFull:
         message = f"More than hotpath_request_backlog_mb of requests are waiting for {address}"
-        _log.warning_once(f"{message}. Further ones fail until there is room.")
+        log_once.warning(f"{message}. Further ones fail until there is room.")
         raise SaltReqTimeoutError(message)
     raise SaltReqTimeoutError("Message timed out")

@@ -6,7 +6,8 @@ import functools
 import sys
 from types import ModuleType
 
-from saltext.hotpath import _git, _parts, _review, config
+from saltext.hotpath import _git, _review, config
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks import _imports, _seams
 from saltext.hotpath._review import Changes, Declared
 
@@ -33,11 +34,11 @@ def look_again(part: str) -> None:
     """Note what other code has replaced since the decision. The part may have served by now."""
     for names in _review.declared(_seams.of(part)):
         if module := sys.modules.get(names.module):
-            _parts.note_unreviewed(part, _review.in_memory(names, module))
+            parts.note_unreviewed(part, _review.in_memory(names, module))
 
 
 def _decide_on_import(part: str, opts: config.Opts, names: Declared, module: ModuleType) -> None:
-    with _parts.reviewing(part):
+    with parts.reviewing(part):
         changes = _review.in_memory(names, module)
         # An import hook can take a module from another place than Salt's folder.
         if module.__file__ != _review.source_path(sys.modules["salt"].__path__, names.module):
@@ -49,14 +50,14 @@ def _decide_on_import(part: str, opts: config.Opts, names: Declared, module: Mod
 def _weigh(part: str, opts: config.Opts, changes: Changes) -> None:
     # `read` would log a bad value, and the codec is reviewed before logging is set up.
     if not any(changes.values()) or config.RUN_UNREVIEWED.judge(opts)[0]:
-        _parts.note_unreviewed(part, changes)
+        parts.note_unreviewed(part, changes)
         return
     from saltext.hotpath import _git_roles
 
     def run_only_if_needed(gitfs: ModuleType) -> None:
-        with _parts.reviewing(part):
+        with parts.reviewing(part):
             if _git_roles.without_stock_provider(gitfs, opts):
-                _parts.note_unreviewed(part, changes)
+                parts.note_unreviewed(part, changes)
             else:
                 _stand_down(part, changes)
 
@@ -69,9 +70,9 @@ def _weigh(part: str, opts: config.Opts, changes: Changes) -> None:
 
 def _stand_down(part: str, changes: Changes) -> None:
     checks = ", ".join(sorted(name for name, is_check in changes.items() if is_check))
-    _parts.stand_down(
+    parts.stand_down(
         part,
         f"it would bypass unreviewed code that checks input from the network ({checks}); "
         "hotpath_run_unreviewed: true runs it all the same",
     )
-    _parts.note_unreviewed(part, changes)
+    parts.note_unreviewed(part, changes)

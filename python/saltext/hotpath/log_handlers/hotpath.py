@@ -21,7 +21,8 @@ _NO_HANDLER = False, "saltext-hotpath has no log handler"
 def __virtual__() -> tuple[bool, str]:
     try:
         # `_files` checks the install, even if the package's own ``__init__.py`` is what is damaged.
-        from saltext.hotpath import _files, _git, _hooks, _log, _parts, config
+        from saltext.hotpath import _files, _git, _hooks, config
+        from saltext.hotpath._core import log_once, parts
     except Exception:
         return _NO_HANDLER  # The package logs that it is damaged.
     # These are the same options. But each job runs this too, and the loader's copy is slow to list.
@@ -36,11 +37,11 @@ def __virtual__() -> tuple[bool, str]:
     logging.root.removeHandler(replayer)
     try:
         for fault in config.faults(opts):
-            _log.error_once(fault)
-        _parts.announce(opts)
+            log_once.error(fault)
+        parts.announce(opts)
         if any(_git.is_named(role, opts) for role in _git.ROLES):
             # Load the native module now: the program's next user may be unable to read it.
-            _parts.can_run(_git.PART, opts)
+            parts.can_run(_git.PART, opts)
     finally:
         if replayer is not None:
             logging.root.addHandler(replayer)

@@ -36,7 +36,7 @@ def status() -> dict[str, Any]:
 
         salt '*' hotpath.status
     """
-    from saltext.hotpath._status import report
+    from saltext.hotpath._monitoring import report
 
     return report.status(__opts__)
 
@@ -58,7 +58,7 @@ def doctor(rollback: bool = False) -> dict[str, Any]:
         salt '*' hotpath.doctor rollback=True
     """
     try:
-        from saltext.hotpath._status import install
+        from saltext.hotpath._monitoring import install
 
         verdict = install.examine(__opts__, __pillar__, rollback=rollback)
     except Exception:
@@ -85,7 +85,7 @@ def metrics(textfile: str | None = None) -> str:
         salt-call hotpath.metrics
         salt '*' hotpath.metrics textfile=/var/lib/node_exporter/hotpath_minion.prom
     """
-    from saltext.hotpath._status.metrics import TextfileError, export
+    from saltext.hotpath._monitoring.metrics import TextfileError, export
 
     try:
         return export(__opts__, textfile)

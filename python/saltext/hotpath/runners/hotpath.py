@@ -24,7 +24,7 @@ def status() -> dict[str, Any]:
 
         salt-run hotpath.status
     """
-    from saltext.hotpath._status import report
+    from saltext.hotpath._monitoring import report
 
     return report.status(__opts__)
 
@@ -46,7 +46,7 @@ def doctor(rollback: bool = False) -> dict[str, Any]:
         salt-run hotpath.doctor rollback=True
     """
     try:
-        from saltext.hotpath._status import install
+        from saltext.hotpath._monitoring import install
 
         verdict = install.examine(__opts__, {}, rollback=rollback)
     except Exception:
@@ -71,7 +71,7 @@ def metrics(textfile: str | None = None) -> str | dict[str, Any]:
         salt-run hotpath.metrics
         salt-run hotpath.metrics textfile=/var/lib/node_exporter/hotpath_master.prom
     """
-    from saltext.hotpath._status.metrics import TextfileError, export
+    from saltext.hotpath._monitoring.metrics import TextfileError, export
 
     try:
         return export(__opts__, textfile)

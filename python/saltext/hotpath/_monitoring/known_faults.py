@@ -1,0 +1,38 @@
+"""The faults of stock Salt that each part ends, as far as this version has them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import salt.version
+
+from saltext.hotpath._core import compat
+
+#: The parts that matter on each side.
+PARTS = {
+    "master": ("git_locks", "git_provider", "request_broker"),
+    "minion": ("beacons", "request_client"),
+}
+
+
+def ended_by(part: str) -> Iterator[str]:
+    """Yield what Salt does without `part`."""
+    if part == "beacons":
+        which = " that is set in pillar" if compat.closes_beacons_on_refresh() else ""
+        yield f"leaks an inotify handle at each refresh or highstate, for each beacon{which}"
+        yield "fires a service beacon with onchangeonly and emitatstartup after each highstate"
+        yield "deadlocks the minion when one tick has more than about 1,800 beacon events"
+    elif part == "git_locks":
+        when = "in some ways" if compat.reclaims_some_git_locks() else "in any way"
+        yield f"keeps a stale git lock when its holder dies {when}, so that updates stop"
+    elif part == "git_provider":
+        yield "leaks a descriptor and memory for each commit that pygit2 fetches"
+    elif part == "request_client":
+        # These two were mended inside a function, so only the release's number tells.
+        release = tuple(salt.version.__version_info__[:2])
+        if (3006, 3) <= release <= (3006, 14):
+            yield "wedges a minion for good when one reply is lost"
+        if release == (3006, 6):
+            yield "floods a minion's log with tracebacks when it starts behind a stuck master"
+    elif part == "request_broker":
+        yield "lets a herd of pillar requests collapse the master, which renders for those who left"

@@ -1,0 +1,125 @@
+"""When the kernel says no. Each scene runs in a user namespace, which has limits of its own."""
+
+import json
+import logging
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from saltext.hotpath._beacons import roster
+from saltext.hotpath._core import daemon
+from saltext.hotpath._monitoring import doctor, report
+from tests.support.beacons import PatientTicker
+from tests.support.waiting import wait_for
+
+
+def set_limit(name, value):
+    Path("/proc/sys/user", name).write_text(str(value))
+
+
+def start(root, path):
+    files = {str(path): {"mask": ["create"], "recurse": True}}
+    minion = PatientTicker(root / "minion", {"inotify": [{"files": files}]}, hotpath=True)
+    minion.tick()
+    return minion
+
+
+def names(minion):
+    return sorted(name for _ in range(3) for _, name in minion.changes())
+
+
+def out_of_watches(root):
+    folders = [root / "w" / str(number) for number in range(30)]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    set_limit("max_inotify_watches", len(folders[0].parents) + 10)
+    minion = start(root, root / "w")
+    for folder in folders:
+        (folder / "f").touch()
+    at_the_limit = names(minion)
+    set_limit("max_inotify_watches", 1000)
+    return [len(at_the_limit), len(names(minion))]
+
+
+def seen_by_the_doctor(root):
+    for number in range(30):
+        (root / "w" / str(number)).mkdir(parents=True)
+    set_limit("max_inotify_watches", 20)
+    minion = start(root, root / "w")
+    with daemon.running("minion", minion.opts):
+        roster.of(minion.opts).publish(minion.opts)
+        beacon = report.status(minion.opts)["beacons"]["inotify"]
+        found = doctor.examine(minion.opts, {})["findings"]
+    serious = [it["check"] for it in found if it["severity"] == "serious"]
+    return [beacon["watches"], beacon["watch_limit"], serious]
+
+
+def out_of_instances(root):
+    set_limit("max_inotify_instances", 0)
+    minion = start(root, root / "f")
+    at_the_limit = names(minion)
+    set_limit("max_inotify_instances", 1)
+    minion.tick()
+    (root / "f").touch()
+    return [at_the_limit, names(minion)]
+
+
+def unreadable(root):
+    for name in ("open", "shut\n"):
+        (root / "w" / name).mkdir(parents=True)
+    (root / "w" / "shut\n").chmod(0o300)
+    minion = start(root, root / "w")
+    (root / "w" / "open" / "seen").touch()
+    (root / "w" / "shut\n" / "hidden").touch()
+    while_shut = names(minion)
+    (root / "w" / "shut\n").chmod(0o700)
+    return [while_shut, names(minion)]
+
+
+def write_with_a_later_stamp(path):
+    now = time.time()
+    wait_for(lambda: path.write_text("x") and path.stat().st_ctime > now, "the clock to move")
+
+
+def unreadable_parent_and_file(root):
+    (root / "p").mkdir(0o300)
+    file, backup = root / "p" / "f", root / "p" / "f~"
+    file.touch()
+    minion = PatientTicker(root / "minion", {"inotify": [{"files": {str(file): {}}}]}, hotpath=True)
+    minion.tick()
+    file.rename(backup)
+    file.touch(0o200)
+    seen = [names(minion)]
+    for path in (backup, file):
+        write_with_a_later_stamp(path)
+        seen.append(names(minion))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("scene", "outcome", "warning"),
+    [
+        (out_of_watches, [10, 20], "fs.inotify.max_user_watches"),
+        (seen_by_the_doctor, [20, 20, ["beacon_unwatched", "inotify_limit"]], "max_user_watches"),
+        (out_of_instances, [[], ["f"]], "fs.inotify.max_user_instances"),
+        (unreadable, [["seen"], ["hidden"]], r'w/shut\n" and keeps trying: Permission denied'),
+        (unreadable_parent_and_file, [["f", "f"], [], ["f"]], 'p/f" and keeps trying'),
+    ],
+)
+def test_it_keeps_what_works_says_so_once_and_retries(scratch, scene, outcome, warning):
+    # A process that is not root in its namespace has no way past a file's mode.
+    user = "--map-user=1" if "unreadable" in scene.__name__ else "--map-root-user"
+    command = ["unshare", user, sys.executable, "-m", __name__, scene.__name__, scratch]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == outcome
+    assert (scratch / "log").read_text().count(warning) == 1
+
+
+if __name__ == "__main__":
+    scene, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+    logging.getLogger("saltext").addHandler(logging.FileHandler(folder / "log"))
+    print(json.dumps(scene(folder)))

@@ -1,0 +1,100 @@
+"""A mount hangs under the beacon: a FUSE file system, in a namespace, that nothing serves."""
+
+import ctypes
+import logging
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from saltext.hotpath._beacons import roster
+from saltext.hotpath._core import daemon
+from saltext.hotpath._monitoring import doctor, metrics, report
+from tests.support.beacons import PATIENCE, Ticker, await_watchers
+from tests.support.waiting import wait_for
+
+
+def mount_that_hangs(point):
+    """Every call below `point` waits until the returned descriptor is closed."""
+    device = os.open("/dev/fuse", os.O_RDWR)
+    options = f"fd={device},rootmode=40000,user_id=0,group_id=0".encode()
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(b"hung", bytes(point), b"fuse", ctypes.c_ulong(0), options):
+        raise OSError(ctypes.get_errno(), "mount", str(point))
+    return device
+
+
+def beacon(*paths):
+    # With `open`, each beacon must know of the others' listings, and so of one that hangs.
+    files = {str(path): {"mask": ["create", "open"], "auto_add": True} for path in paths}
+    return [{"files": files}, {"beacon_module": "inotify"}]
+
+
+def play(root):
+    hung, waits, mended, calm = folders = [root / it for it in ("hung", "waits", "mended", "calm")]
+    for folder in folders:
+        folder.mkdir()
+    beacons = {"waits": beacon(waits, hung), "mended": beacon(mended, hung), "calm": beacon(calm)}
+    minion = Ticker(root / "minion", beacons, hotpath=["beacons"])
+    seen = []
+
+    def tick():
+        seen.extend(minion.changes())
+        roster.of(minion.opts).publish(minion.opts)
+        return report.status(minion.opts)["beacons"]
+
+    def stalled():
+        return [name for name, it in tick().items() if it["stalled"]]
+
+    def findings():
+        found = doctor.examine(minion.opts, {})["findings"]
+        return {it["check"]: it["severity"] for it in found}
+
+    def await_event(*event):
+        wait_for(lambda: tick() and event in seen, f"the event {event}")
+
+    with daemon.running("minion", minion.opts):
+        tick()
+        await_watchers()
+        device = mount_that_hangs(hung)
+        wait_for(lambda: len(stalled()) == 2, "the stalls", interval=0.5)
+        assert findings()["beacon_stalled"] == "serious"
+        assert (
+            'beacon="waits"} 1' in metrics.export(minion.opts, None).split("beacon_stalled{", 1)[1]
+        )
+
+        def is_quick():
+            start = time.monotonic()
+            minion.tick()
+            return time.monotonic() - start < PATIENCE
+
+        wait_for(is_quick, "a tick that does not wait for the stalled threads")
+        (calm / "new").mkdir()
+        os.mknod(calm / "new" / "elsewhere")
+        await_event("IN_CREATE", "elsewhere")
+
+        minion.opts["beacons"]["mended"] = beacon(mended)
+        await_event("IN_Q_OVERFLOW", "mended")
+        assert stalled() == ["waits"]
+        assert findings()["beacon_restarted"] == "warning"
+
+        os.mknod(waits / "meanwhile")
+        os.close(device)
+        await_event("IN_CREATE", "meanwhile")
+        wait_for(lambda: not stalled(), "the stall to end")
+        assert "beacon_stalled" not in findings()
+
+
+def test_a_stalled_thread_is_logged_and_shown_and_holds_up_nothing_else(scratch):
+    command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", __name__, scratch]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    log = (scratch / "log").read_text()
+    assert log.count("'waits' is stalled") == log.count("'waits' works again") == 1
+    assert f'last at "{scratch}/hung"' in log
+
+
+if __name__ == "__main__":
+    logging.getLogger("saltext").addHandler(logging.FileHandler(Path(sys.argv[1], "log")))
+    play(Path(sys.argv[1]))

@@ -1,0 +1,64 @@
+"""The Prometheus text, and its file."""
+
+import os
+import stat
+
+import pytest
+
+from saltext.hotpath._monitoring import metrics, report
+from tests.support.daemons import Minion
+from tests.support.monitoring import samples
+
+
+@pytest.fixture
+def opts(scratch):
+    return Minion(scratch / "minion").opts
+
+
+@pytest.mark.parametrize(
+    ("name", "read_back"),
+    [
+        *((it, it) for it in ['a"b', "a\\", "a\\nb", "a\nb", '"} 1\nfake{x="', "é,={}#", ""]),
+        ("a\rb\x1b[2J", r"a\u000db\u001b[2J"),
+        ("a\u2028\udcff", r"a\u2028\udcff"),
+    ],
+)
+def test_any_name_stays_one_label(opts, name, read_back):
+    status = {**report.status(opts), "beacons": {name: {"backlog": 7}}}
+    text = metrics.render(status, name)
+    assert text.encode().decode().splitlines() == text.split("\n")[:-1]
+    (sample,) = samples(text)["hotpath_beacon_backlog_events"]
+    assert sample.labels == {"daemon": "minion", "id": read_back, "beacon": read_back}
+    assert sample.value == 7
+
+
+def test_the_textfile_is_replaced_whole_and_readable_by_all(opts, tmp_path):
+    path = tmp_path / "salt.prom"
+    path.write_text("old")
+    umask = os.umask(0o077)
+    try:
+        with path.open() as being_read:
+            metrics.export(opts, str(path))
+            assert being_read.read() == "old"
+    finally:
+        os.umask(umask)
+    assert path.read_text() == metrics.export(opts, None)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o644
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("textfile", "cause"),
+    [
+        ("relative.prom", "full path"),
+        (True, "full path"),
+        ("{}/notes.txt", r"ends in \.prom"),
+        ("{}/missing/a.prom", "No such file"),
+        ("{}/folder.prom", "Is a directory"),
+    ],
+)
+def test_a_bad_textfile_is_refused_with_the_cause(opts, tmp_path, textfile, cause):
+    (tmp_path / "folder.prom").mkdir()
+    with pytest.raises(metrics.TextfileError, match=cause):
+        metrics.export(opts, textfile if textfile is True else textfile.format(tmp_path))
+    assert os.listdir(tmp_path) == ["folder.prom"]

@@ -9,12 +9,12 @@ const MIRRORED_LIBGIT2: &str = "1.9.8";
 
 /// The functions whose calls go to `__wrap_<name>`.
 const WRAPPED: [&str; 10] = [
-    // In `src/fork/libraries.rs`.
+    // In `src/sys/fork/libraries.rs`.
     "socket",
     "eventfd",
     "epoll_create1",
     "close",
-    // In `src/fork/mutexes.rs`.
+    // In `src/sys/fork/mutexes.rs`.
     "pthread_mutex_lock",
     "pthread_mutex_unlock",
     "pthread_rwlock_rdlock",

@@ -6,25 +6,17 @@
 //! - [`lock`] has git locks that end with their holder, and [`git`] the provider, which uses them.
 //! - [`request`] has both ends of the request channel.
 //!
-//! Otherwise parts do not import each other. What they share is small:
-//!
-//! - [`fork`] keeps what a process holds out of its forked children.
-//! - [`background`] starts native threads.
-//! - [`owner`] has root write into another user's folder as that user.
-//! - [`libraries`] names the C libraries that are linked in.
-//! - [`msgpack`] reads the format of Salt's messages.
+//! Otherwise parts do not import each other. They share [`sys`], which deals with forks, threads
+//! and file ownership, and [`msgpack`], which reads the format of Salt's messages.
 //!
 //! Only the private `python` module, behind the feature of that name, knows of Python.
 
-pub mod background;
-pub mod fork;
 pub mod git;
-pub mod libraries;
 pub mod lock;
 pub mod msgpack;
-pub mod owner;
 pub mod request;
 pub mod service;
+pub mod sys;
 pub mod watch;
 
 #[cfg(feature = "python")]

@@ -12,8 +12,8 @@ use super::link::{Ending, Link};
 use super::pace::Pace;
 use super::update::{self, Outcome, Report};
 use super::{Error, Occasion, Remote};
-use crate::owner::Owner;
-use crate::{background, fork};
+use crate::sys::owner::Owner;
+use crate::sys::{self, fork};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -133,7 +133,7 @@ impl Batch {
         };
         // The new thread goes on writing as the owner, who need not be the same for every remote.
         let thread =
-            Owner::of(remote.folder()).run(|| background::spawn("hotpath-git", work))??;
+            Owner::of(remote.folder()).run(|| sys::thread::spawn("hotpath-git", work))??;
         let pace = Pace::new(limit, Instant::now());
         self.running.insert(
             index,

@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::digest;
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 const MARK: &str = "hotpath-git-health 1\n";
 const LENGTH: usize = 2048;

@@ -10,7 +10,7 @@ use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
 
 use super::{Error, Result, store};
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 /// The first line of the file of remembered keys. The rest is in OpenSSH's format.
 const MARK: &str = "# hotpath-known-hosts 1\n";

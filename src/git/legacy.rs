@@ -11,7 +11,7 @@ use git2::Oid;
 
 use super::digest;
 use super::snapshot::Layout;
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 pub const PREFIX: &str = "tree-";
 const SEAL_MARK: &[u8] = b"hotpath-git-seal 1\0";

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::pace::Progress;
 use super::{Error, Result, socket};
-use crate::fork::{PrivateFd, lock};
+use crate::sys::fork::{PrivateFd, lock};
 
 pub type Socket = PrivateFd<TcpStream>;
 

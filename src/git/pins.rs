@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use fs_err::File;
 use sha2::{Digest, Sha256};
 
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 pub struct Pins(PathBuf);
 

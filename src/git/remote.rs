@@ -13,8 +13,8 @@ use super::refspec::Refspecs;
 use super::store::Store;
 use super::view::View;
 use super::{Depth, Error, digest, runtime};
-use crate::fork::lock;
 use crate::lock::Lock;
+use crate::sys::fork::lock;
 
 /// The version of the layout is in the path, so releases never read each other's caches.
 const LAYOUT: &str = "git-v1";

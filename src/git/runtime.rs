@@ -13,7 +13,7 @@ use git2::{Binding, ConfigLevel, ObjectType, Oid, opts};
 
 use super::refspec::{Advertisement, HEAD};
 use super::{Result, socket, store};
-use crate::fork::{PerProcess, lock};
+use crate::sys::fork::{PerProcess, lock};
 
 const MIB: usize = 1 << 20;
 

@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::link::{Link, Socket};
-use crate::libraries::describe_panic;
+use crate::sys::panic::describe_panic;
 
 /// How long one of a host's addresses may take while others are still to be tried.
 const NEXT_ADDRESS_AFTER: Duration = Duration::from_secs(5);
@@ -245,7 +245,7 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
-    use crate::fork::holds_in_child;
+    use crate::sys::fork::holds_in_child;
 
     #[test]
     fn a_panic_in_a_callback_is_an_error_of_libgit2() {

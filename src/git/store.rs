@@ -25,7 +25,7 @@ use super::manifest::{Manifest, Stamp};
 use super::refspec::{HEAD, Refs};
 use super::snapshot::Snapshots;
 use super::{Result, blobs, digest, error, legacy};
-use crate::owner::Owner;
+use crate::sys::owner::Owner;
 
 pub const DRAFT: &str = "draft-";
 const MANIFEST: &str = "manifest";

@@ -13,8 +13,8 @@ use super::snapshot::{self, Layout, Snapshot};
 use super::store::{self, Epoch, Store};
 use super::tree::{self, Trees};
 use super::{Error, Result, digest, export, legacy};
-use crate::fork::with_guarded_library_locks;
-use crate::owner::Owner;
+use crate::sys::fork::with_guarded_library_locks;
+use crate::sys::owner::Owner;
 
 /// How often a read starts again because an update has swept its repository away.
 const MOST_RETRIES: usize = 20;

@@ -15,8 +15,8 @@ use std::time::Duration;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use super::record::Record;
-use crate::fork::PrivateFd;
-use crate::owner::Owner;
+use crate::sys::fork::PrivateFd;
+use crate::sys::owner::Owner;
 
 /// The `statfs` types of filesystems that one machine mounts at a time.
 const LOCAL_FILESYSTEMS: [u32; 11] = [

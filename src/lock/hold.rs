@@ -7,7 +7,7 @@ use super::file::LockFile;
 use super::holder::Holder;
 use super::leftovers::Tidied;
 use super::record::{Kind, Record};
-use crate::fork::ProcessLocal;
+use crate::sys::fork::ProcessLocal;
 
 /// Possession of a lock, until this is dropped or the process ends.
 ///

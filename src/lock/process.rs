@@ -12,7 +12,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_s
 use rustix::time::{ClockId, clock_gettime};
 
 use super::command::Command;
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 /// For how long the process `pid` has run, if it does. One that is hidden from us counts as old.
 pub fn age(pid: u32) -> Option<Duration> {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use tempfile::TempDir;
 
 use super::*;
-use crate::fork::holds_in_child;
+use crate::sys::fork::holds_in_child;
 
 fn lock_in(folder: &TempDir, name: &str) -> Lock {
     Lock::new(folder.path().join(name)).machine("here")

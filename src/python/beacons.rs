@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use super::errors::guarded;
-use crate::fork::{ProcessLocal, lock};
+use crate::sys::fork::{ProcessLocal, lock};
 use crate::{service, watch};
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]

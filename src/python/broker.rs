@@ -12,11 +12,11 @@ use pyo3::types::PyDict;
 
 use super::errors::guarded;
 use super::objects::{self, OutOfMemory};
-use crate::fork::lock;
 use crate::request::broker::{
     self, Broker, Cipher, Endpoint, Framing, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
     Unread,
 };
+use crate::sys::fork::lock;
 
 #[derive(FromPyObject)]
 enum Address {

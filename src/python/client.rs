@@ -16,10 +16,10 @@ use pyo3::pybacked::PyBackedBytes;
 
 use super::errors::{InternalError, guarded};
 use super::objects;
-use crate::fork::{ProcessLocal, lock};
 use crate::request::client::{
     Backoff, Counters, End, Endpoint, Keepalive, LineId, Reactor, Ticket,
 };
+use crate::sys::fork::{ProcessLocal, lock};
 
 #[pyclass(frozen, eq, hash, module = "saltext.hotpath._native")]
 #[derive(PartialEq, Eq, Hash)]

@@ -6,7 +6,7 @@ use pyo3::create_exception;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use crate::libraries::describe_panic;
+use crate::sys::panic::describe_panic;
 
 create_exception!(saltext.hotpath._native, InternalError, PyRuntimeError);
 

@@ -19,11 +19,11 @@ use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_sig
 
 use super::errors::guarded;
 use super::objects;
-use crate::fork::{ProcessLocal, lock};
 use crate::git::{
     self, Access, Batch, Change, Health, KnownHosts, Layer, Layout, Listed, Occasion, Outcome,
     RefKinds, Remote, Report, Saltenv, Settings, Snapshot, View,
 };
+use crate::sys::fork::{ProcessLocal, lock};
 
 create_exception!(saltext.hotpath._native, GitError, PyOSError);
 

@@ -15,12 +15,12 @@ use pyo3::prelude::*;
 
 #[pyfunction]
 fn library_versions() -> BTreeMap<&'static str, String> {
-    crate::libraries::versions().into()
+    crate::sys::versions::versions().into()
 }
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::fork::prepare()?;
+    crate::sys::fork::prepare()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(library_versions, module)?)?;
     broker::register(module)?;

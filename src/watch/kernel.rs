@@ -9,7 +9,7 @@ use std::path::Path;
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 
 use super::long_path::ShortPath;
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 /// The kernel's number for a watch: one for each inode, however many paths lead there.
 pub type WatchId = i32;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 const TABLE: &str = "/proc/self/mountinfo";
 

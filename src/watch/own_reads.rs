@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::fork::{PerProcess, lock};
+use crate::sys::fork::{PerProcess, lock};
 
 type Inboxes = Mutex<Vec<Weak<Mutex<Inbox>>>>;
 

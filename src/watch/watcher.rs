@@ -12,7 +12,7 @@ use super::backlog::{Budget, Report};
 use super::outbox::Outbox;
 use super::text::quote;
 use super::worker::{Config, Order, Turn, WorkerHandle};
-use crate::fork::lock;
+use crate::sys::fork::lock;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A thread that takes longer than this over one tick counts as stalled.

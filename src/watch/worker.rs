@@ -13,8 +13,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use super::engine::Engine;
 use super::outbox::Outbox;
 use super::rule::Rule;
-use crate::background;
-use crate::fork::{PrivateFd, lock};
+use crate::sys;
+use crate::sys::fork::{PrivateFd, lock};
 
 /// A tree of this many directories is watched by the end of the first tick.
 const VISITS_IN_A_TICK: usize = 1024;
@@ -83,7 +83,7 @@ impl WorkerHandle {
             orders: Some(orders),
             bell,
             answers,
-            thread: Some(background::spawn("hotpath-watch", || worker.run())?),
+            thread: Some(sys::thread::spawn("hotpath-watch", || worker.run())?),
         })
     }
 

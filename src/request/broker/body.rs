@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::memory::{Charge, Meter, try_concat};
 use super::spool::{SLOT_SIZE, Slot, Spool};
-use crate::fork::lock;
+use crate::sys::fork::lock;
 
 /// A body with less than this in memory is not worth a write. One that is smaller is one chunk.
 pub const MIN_SPOOLED: usize = 4 << 10;

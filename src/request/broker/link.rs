@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::endpoint::Endpoint;
 use super::socket;
 use super::zmtp::{self, DELIMITER, Decoder, Event, Role};
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 /// The envelope of a reply that is a pillar without errors.
 pub(super) const RENDERED: &[u8] = b"\x01\x08rendered\x01\x00";

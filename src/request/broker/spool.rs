@@ -16,7 +16,7 @@ use std::{io, mem};
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 use super::memory::{Charge, Meter};
-use crate::fork::lock;
+use crate::sys::fork::lock;
 
 pub const SLOT_SIZE: usize = 64 << 10;
 

@@ -19,8 +19,8 @@ use super::PeerId;
 use super::body::{Body, Chunk, SpoolQueue};
 use super::memory::Meter;
 use super::spool::Spool;
-use crate::background;
-use crate::fork::lock;
+use crate::sys;
+use crate::sys::fork::lock;
 
 /// How many finished reads can wait for the event loop. This bounds their memory, and the
 /// time that they take from one turn.
@@ -104,11 +104,11 @@ impl Store {
         let (writer, nudges) = mpsc::sync_channel(1);
         let (done, loaded) = mpsc::sync_channel(MAX_LOADED);
         let for_writer = Arc::clone(&shared);
-        background::spawn("spool-writer", move || write(&for_writer, spool, &nudges))?;
+        sys::thread::spawn("spool-writer", move || write(&for_writer, spool, &nudges))?;
         let start_reader = || {
             let (shared, done, (reader, loads)) =
                 (Arc::clone(&shared), done.clone(), mpsc::channel());
-            background::spawn("spool-reader", move || read(&shared, &loads, &done)).map(|_| reader)
+            sys::thread::spawn("spool-reader", move || read(&shared, &loads, &done)).map(|_| reader)
         };
         Ok(Self {
             request_reader: start_reader()?,

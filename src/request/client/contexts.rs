@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::fork::{PerProcess, lock};
+use crate::sys::fork::{PerProcess, lock};
 
 /// A context holds 1,023 sockets. A connection takes three, and closed ones linger for a moment.
 const CONNECTIONS_PER_CONTEXT: usize = 200;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::fork::PerProcess;
+use crate::sys::fork::PerProcess;
 
 const FORMAT: u64 = 1;
 
@@ -88,7 +88,7 @@ impl Counters {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fork::holds_in_child;
+    use crate::sys::fork::holds_in_child;
 
     #[test]
     fn the_file_has_what_a_process_and_its_children_counted() {

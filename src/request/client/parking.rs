@@ -8,8 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Endpoint};
-use crate::background;
-use crate::fork::{PerProcess, lock};
+use crate::sys;
+use crate::sys::fork::{PerProcess, lock};
 
 /// Counted from the last reply, which is the last proof that the connection works.
 const LINGER: Duration = Duration::from_millis(200);
@@ -41,7 +41,7 @@ pub fn park(endpoint: &Endpoint, connection: Connection, replied_at: Instant, no
         return;
     }
     let mut lot = lock(lot());
-    lot.is_attended = lot.is_attended || background::spawn("hotpath-parking", attend).is_ok();
+    lot.is_attended = lot.is_attended || sys::thread::spawn("hotpath-parking", attend).is_ok();
     if lot.is_attended {
         if lot.parked.len() == PLACES {
             lot.parked.pop_front();

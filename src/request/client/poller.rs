@@ -12,7 +12,7 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use crate::fork::PrivateFd;
+use crate::sys::fork::PrivateFd;
 
 const ALARM: u64 = u64::MAX;
 const ZERO: Timespec = Timespec {

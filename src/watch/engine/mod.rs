@@ -43,7 +43,7 @@ use super::own_reads::{Listed, Listener};
 use super::packed::EventRef;
 use super::state_runs::StateRuns;
 use super::tree::{Hop, NodeId, Tree, Visit};
-use crate::fork::lock;
+use crate::sys::fork::lock;
 
 const RAISE_BACKLOG: &str = "raise the setting hotpath_inotify_backlog";
 

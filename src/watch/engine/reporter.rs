@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use inotify::EventMask;
 
-use crate::fork::lock;
+use crate::sys::fork::lock;
 use crate::watch::backlog::Origin;
 use crate::watch::outbox::Outbox;
 use crate::watch::packed::{EventRef, PackedEvents};

@@ -8,7 +8,7 @@ use super::lookahead::Lookahead;
 use super::roots::Departure;
 use super::survey::Survey;
 use super::{Engine, Health, RAISE_BACKLOG};
-use crate::fork::lock;
+use crate::sys::fork::lock;
 use crate::watch::backlog::Origin;
 use crate::watch::disk::{Moment, Name};
 use crate::watch::tree::{NodeId, Occupant, Role, Visit};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use super::{NOTHING, Rig};
-use crate::fork::lock;
+use crate::sys::fork::lock;
 use crate::watch::Budget;
 
 const RULE: &str = "w recurse auto_add";

@@ -17,7 +17,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::TempDir;
 
 use super::Engine;
-use crate::fork::lock;
+use crate::sys::fork::lock;
 use crate::watch::disk::Moment;
 use crate::watch::outbox::Outbox;
 use crate::watch::{Budget, Options, Report, Rule};

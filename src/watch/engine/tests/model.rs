@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 
 use super::Rig;
-use crate::fork::lock;
+use crate::sys::fork::lock;
 use crate::watch::kernel::KernelEvent;
 use crate::watch::tree::Role;
 

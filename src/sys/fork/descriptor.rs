@@ -134,7 +134,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::fork::holds_in_child;
+    use crate::sys::fork::holds_in_child;
 
     /// Whether a fork ends within a time that is ample on a busy host.
     fn can_fork() -> bool {

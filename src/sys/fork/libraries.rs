@@ -70,7 +70,7 @@ mod tests {
     use std::net::TcpListener;
     use std::os::fd::{AsRawFd, RawFd};
 
-    use crate::fork::holds_in_child;
+    use crate::sys::fork::holds_in_child;
 
     fn is_open(descriptor: RawFd) -> bool {
         fs::read_link(format!("/proc/self/fd/{descriptor}")).is_ok()

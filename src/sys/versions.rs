@@ -1,7 +1,6 @@
-//! The C libraries that are linked in, and what a function needs that C calls.
+//! The versions of the C libraries that are linked in.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};
 
 // Named here so that the linker takes the symbol below from the bundled copy.
@@ -32,12 +31,4 @@ pub fn versions() -> [(&'static str, String); 4] {
         ("libzmq", libzmq),
         ("openssl", openssl.to_owned()),
     ]
-}
-
-/// The error message for a panic that was caught before it could unwind into C.
-pub fn describe_panic(payload: &(dyn Any + Send)) -> String {
-    let message = (payload.downcast_ref::<String>().map(String::as_str))
-        .or_else(|| payload.downcast_ref::<&str>().copied())
-        .unwrap_or("no message");
-    format!("a bug in saltext-hotpath: {message}")
 }

@@ -206,7 +206,7 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::fork::holds_in_child;
+    use crate::sys::fork::holds_in_child;
 
     #[test]
     fn a_fork_waits_until_a_watched_thread_has_let_go() {

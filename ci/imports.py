@@ -48,8 +48,8 @@ def _python_paths(tree: ast.AST, package: Module) -> Iterator[Module]:
             base += tuple(node.module.split(".")) if node.module else ()
             yield from ((*base, alias.name) for alias in node.names)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-            if isinstance(name := node.args[0], ast.Constant):
-                yield tuple(str(name.value).split("."))
+            names = (name.value for name in node.args[:1] if isinstance(name, ast.Constant))
+            yield from (tuple(str(name).split(".")) for name in names)
 
 
 def of_rust(root: Path) -> Iterator[Import]:

@@ -1,11 +1,18 @@
-# The Salt versions under test, each described in ci/envs/. Narrow with: make pytest SALTS=3008
-SALTS ?= 3006.6 3006 3007 3008
-# What pytest runs for each of them, such as: make pytest TESTS='tests/unit -k config'
+# CONTRIBUTING.md describes the targets.
+
+# The Salt versions under test, each described in ci/envs/.
+OLDEST := 3006.6
+MIDDLE := 3006 3007
+NEWEST := 3008
+# What `make pytest` runs, such as: make pytest SALTS=3008 TESTS='tests/unit -k config'
+SALTS ?= $(OLDEST) $(MIDDLE) $(NEWEST)
 TESTS ?= tests/unit tests/functional tests/integration
-# How many suites `make test` runs at once. Two cores carry six.
-JOBS ?= 6
-# The one version that has every fault.
-DEMO_SALT ?= 3006.6
+# With WHEEL=1, `make pytest` tests the release wheel instead of the debug build.
+WHEEL ?=
+# How many test processes run at once. They wait much of the time, so two cores carry five.
+JOBS ?= 5
+# Only the oldest version has every fault that the demo shows.
+DEMO_SALT ?= $(OLDEST)
 # What `make wheel` builds for.
 ARCHES ?= x86_64 aarch64
 # Which benchmarks to run, such as: make bench BENCH='beacons herds', or BENCH=all
@@ -13,7 +20,7 @@ BENCH ?=
 # Such as: make soak SOAK_MINUTES=10 SOAK_SEED=7 SOAK_SALT=3006.6. With no seed, it draws one.
 SOAK_MINUTES ?= 30
 SOAK_SEED ?=
-SOAK_SALT ?= 3008
+SOAK_SALT ?= $(NEWEST)
 # A release of Salt, or a series for its newest, such as: make audit-salt SALT=3008.8 ACCEPT=1
 SALT ?=
 ACCEPT ?=
@@ -23,16 +30,12 @@ ENVS ?= $(BUILD)/envs
 # The sources of Salt's releases, for `make audit-salt` and `make sweep`.
 RELEASES ?= $(BUILD)/releases
 TOOLS := $(ENVS)/tools
-# Like onedir's extras folder: a plain folder on sys.path. One abi3 build serves every Python.
+ALL_ENVS := $(foreach salt,$(OLDEST) $(MIDDLE) $(NEWEST),$(ENVS)/$(salt)/.done)
+# The release wheel, unpacked into a folder on sys.path, as salt-pip does with onedir's extras.
 EXTRAS := $(BUILD)/extras
-# The same, with the debug build.
+# The debug build, in the same form. One abi3 build serves every Python.
 DEBUG := $(BUILD)/debug
 ARCH := $(shell uname -m)
-# What another compiler, linker and C library could break: the wrappers that make a fork safe,
-# libzmq's macros, unwinding, threads and signals, and each C library's way to the network.
-DEBUG_TESTS := tests/unit/test_native.py tests/unit/test_codec.py \
-	tests/functional/request_client/test_fork.py tests/functional/request_client/test_options.py \
-	tests/functional/beacons/test_inotify_beacon.py tests/functional/git_provider/test_network.py
 
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 # Or cargo would look for make's job server, which make does not hand it, and warn.
@@ -42,23 +45,31 @@ export PATH := $(TOOLS)/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 # $(call pytest,PACKAGE,SALT). Each of Salt's loaders lists every __pycache__, so we make none.
 pytest = PYTHONPATH=$1 PYTHONPYCACHEPREFIX=$(BUILD)/bytecode $(ENVS)/$2/bin/python -m pytest
+# Tests of one file share their daemons, so each file stays in one process.
+parallel = --numprocesses=$1 --dist=loadfile --no-loadscope-reorder
+# The install tests' master starts as root and becomes another user.
+as_root := $(if $(filter 0,$(shell id -u)),,unshare --map-auto --map-root-user) env
+is_set = $(filter-out 0 no false,$1)
+side_by_side := --no-print-directory --output-sync --keep-going
 
-.PHONY: test demo bench soak lint format wheel extras debug system system-for-tests
-.PHONY: audit-salt sweep
-.PHONY: beside-the-wheel cargo-test debug-test pytest mixed-test install-test soak-test
+.PHONY: check test test-all lint format cargo-test pytest demo bench soak audit-salt sweep
+.PHONY: debug extras wheel sdist system system-for-tests
+.PHONY: quick-test newest-test oldest-test mixed-test soak-test
+.PHONY: install-test install-test-newest install-test-rest debug-test beside-the-wheel
 
-# The builds come first, so that no daemon under test waits for them. Of the suites, those that
-# mostly wait start first, so that no core idles at the end.
+check: debug $(ENVS)/$(NEWEST)/.done
+	$(MAKE) --jobs $(side_by_side) lint cargo-test quick-test
+
+# Builds come before the daemons' tests, which would time out behind a compiler.
 test: system-for-tests $(TOOLS)/.done
-	$(MAKE) --jobs extras beside-the-wheel
-	$(MAKE) --jobs=$(JOBS) --output-sync --keep-going --old-file=extras --old-file=debug \
-		pytest soak-test mixed-test install-test
+	$(MAKE) --jobs $(side_by_side) lint cargo-test $(ENVS)/$(NEWEST)/.done
+	$(MAKE) --jobs $(side_by_side) newest-test install-test-newest
 
-# What needs no wheel. It lets the wheel go ahead, so that its own light end runs while the wheel's
-# last steps use only one core.
-beside-the-wheel:
-	nice -n 3 $(MAKE) --jobs=1 lint $(SALTS:%=$(ENVS)/%/.done)
-	$(MAKE) --jobs=1 --old-file=debug cargo-test debug-test
+# The longest suites start first, so that no core idles at the end.
+test-all: test
+	$(MAKE) --jobs $(side_by_side) extras $(ALL_ENVS)
+	$(MAKE) --jobs=$(JOBS) $(side_by_side) --old-file=extras \
+		oldest-test install-test-rest $(MIDDLE:%=middle-test-%) mixed-test soak-test
 
 demo: extras $(ENVS)/$(DEMO_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/$(DEMO_SALT)/bin/python -m tests.faults
@@ -68,6 +79,7 @@ bench: extras $(ENVS)/bench/.done
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/bench/bin/python -m tests.bench $(BENCH)
 
 lint: debug
+	python -B -m ci.check_layers
 	cargo fmt --check
 	cargo clippy --locked --all-targets --all-features -- -D warnings
 	ruff format --check
@@ -88,26 +100,46 @@ cargo-test:
 
 pytest: $(SALTS:%=pytest-%)
 
-pytest-%: extras $(ENVS)/%/.done
-	$(call pytest,$(EXTRAS),$*) $(TESTS)
+pytest-%: $(if $(call is_set,$(WHEEL)),extras,debug) $(ENVS)/%/.done
+	$(call pytest,$(BUILD)/$<,$*) $(TESTS)
 
-mixed-test: extras $(ENVS)/3006.6/.done $(ENVS)/3006/.done $(ENVS)/3007/.done $(ENVS)/3008/.done
-	$(call pytest,$(EXTRAS),3008) tests/mixed
-	$(call pytest,$(EXTRAS),3006.6) tests/mixed/test_switching.py
+quick-test: debug $(ENVS)/$(NEWEST)/.done
+	$(call pytest,$(DEBUG),$(NEWEST)) $(call parallel,$(JOBS)) tests/functional tests/unit
 
-# The tests' master starts as root and becomes another user.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --map-auto --map-root-user)
-install-test: extras debug $(ENVS)/3006.6/.done $(ENVS)/3008/.done
-	$(AS_ROOT) env $(call pytest,$(EXTRAS),3008) tests/install
+newest-test: debug $(ENVS)/$(NEWEST)/.done
+	$(call pytest,$(DEBUG),$(NEWEST)) $(call parallel,$(JOBS)) \
+		tests/integration tests/functional tests/unit
 
-debug-test: debug $(ENVS)/3006.6/.done
-	$(call pytest,$(DEBUG),3006.6) $(DEBUG_TESTS)
+oldest-test: extras $(ENVS)/$(OLDEST)/.done
+	$(call pytest,$(EXTRAS),$(OLDEST)) $(call parallel,2) tests/integration tests/functional tests/unit
+
+middle-test-%: extras $(ENVS)/%/.done
+	$(call pytest,$(EXTRAS),$*) -m 'not same_on_every_salt' tests/integration tests/functional tests/unit
+
+mixed-test: extras $(ALL_ENVS)
+	$(call pytest,$(EXTRAS),$(NEWEST)) tests/mixed
+	$(call pytest,$(EXTRAS),$(OLDEST)) tests/mixed/test_switching.py
+
+install-test: install-test-newest install-test-rest
+
+# The cases that have the newest Salt in their id. They install the debug build's wheel.
+install-test-newest: debug $(ENVS)/$(NEWEST)/.done
+	$(as_root) WHEEL_FOLDER=$(DEBUG)-wheel $(call pytest,$(DEBUG),$(NEWEST)) tests/install -k '[$(NEWEST)]'
+
+install-test-rest: extras debug $(ENVS)/$(OLDEST)/.done $(ENVS)/$(NEWEST)/.done
+	$(as_root) $(call pytest,$(EXTRAS),$(NEWEST)) tests/install -k 'not [$(NEWEST)]'
+
+debug-test: debug $(ENVS)/$(OLDEST)/.done
+	$(call pytest,$(DEBUG),$(OLDEST)) $(call parallel,$(JOBS)) tests/functional tests/unit
+
+# Every check that needs no release wheel and no daemon.
+beside-the-wheel: lint cargo-test debug-test
 
 soak: extras $(ENVS)/$(SOAK_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) exec $(ENVS)/$(SOAK_SALT)/bin/python -m tests.soak \
 		--minutes=$(SOAK_MINUTES) $(SOAK_SEED:%=--seed=%)
 
-soak-test: soak-test-3006.6 soak-test-3008
+soak-test: soak-test-$(OLDEST) soak-test-$(NEWEST)
 
 soak-test-%: extras $(ENVS)/%/.done
 	PYTHONPATH=$(EXTRAS) exec $(ENVS)/$*/bin/python -m tests.soak --minutes=2 --seed=1
@@ -115,10 +147,10 @@ soak-test-%: extras $(ENVS)/%/.done
 audit-salt: $(TOOLS)/.done
 	@test -n "$(SALT)" || { echo "Name a release: make audit-salt SALT=3008.8" >&2; exit 2; }
 	@PYTHONPATH=python python -B -m ci.audit_salt $(SALT) --releases=$(RELEASES) \
-		$(if $(filter-out 0 no false,$(ACCEPT)),--accept)
+		$(if $(call is_set,$(ACCEPT)),--accept)
 
 # With no SALT, on releases that together have every reviewed variant of Salt's code.
-sweep: extras $(ENVS)/3006.6/.done $(ENVS)/3006/.done $(ENVS)/3007/.done $(ENVS)/3008/.done
+sweep: extras $(ALL_ENVS)
 	@PYTHONPATH=$(EXTRAS) PYTHONPYCACHEPREFIX=$(BUILD)/bytecode python -m ci.sweep $(SALT) \
 		--releases=$(RELEASES) --envs=$(ENVS)
 
@@ -147,6 +179,9 @@ wheel-%: system $(TOOLS)/.done
 	python ci/check_wheel.py $(BUILD)/$@/*.whl
 	mkdir -p dist
 	mv $(BUILD)/$@/*.whl dist/
+
+sdist: $(TOOLS)/.done
+	maturin sdist --out dist
 
 extras: wheel-$(ARCH)
 	$(call unpack,dist/*_$(ARCH).whl,$(EXTRAS))
@@ -178,4 +213,4 @@ $(ENVS)/%/.done: ci/envs/%.txt ci/envs/common.txt ci/envs/overrides.txt | $(TOOL
 	ci/make-env $* $(@D)
 	touch $@
 
-$(ENVS)/bench/.done: ci/envs/3008.txt
+$(ENVS)/bench/.done: ci/envs/$(NEWEST).txt

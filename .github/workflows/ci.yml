@@ -3,7 +3,6 @@ name: CI
 on:
   push:
     branches: [main]
-    tags: ["v*"]
   pull_request:
 
 permissions:
@@ -27,7 +26,7 @@ jobs:
           init-shell: none
       - name: Allow the user namespaces that some tests run in
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make test
+      - run: .ci/run
 
   wheel:
     runs-on: ubuntu-24.04

@@ -1,4 +1,5 @@
-//! Bindings of the request broker.
+//! Python bindings of the request broker: `run_broker` for the queue process, and `WorkerLink` for
+//! the workers.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -13,8 +14,8 @@ use pyo3::types::PyDict;
 use super::errors::guarded;
 use super::objects::{self, OutOfMemory};
 use crate::request::broker::{
-    self, Broker, Cipher, Endpoint, Framing, Heartbeat, Keys, Routes, Settings, Stamp, Statistics,
-    Unread,
+    self, Broker, Cipher, Endpoint, Framing, Heartbeat, KeyEpoch, Keys, ReadFailure, Routes,
+    Settings, Statistics,
 };
 use crate::sys::fork::lock;
 
@@ -33,6 +34,7 @@ impl From<Address> for Endpoint {
     }
 }
 
+/// Mirrors `Settings` in `_broker/queue.py`.
 #[derive(FromPyObject)]
 struct BrokerSettings {
     clients: Address,
@@ -51,11 +53,11 @@ impl TryFrom<BrokerSettings> for Settings {
     type Error = PyErr;
 
     fn try_from(given: BrokerSettings) -> PyResult<Self> {
-        let last = given
+        let max_index = given
             .routes
             .values()
-            .fold(given.default_pool, |last, &pool| last.max(pool));
-        if last >= given.pools.len() {
+            .fold(given.default_pool, |max_index, &pool| max_index.max(pool));
+        if max_index >= given.pools.len() {
             return Err(PyValueError::new_err("a route leads to no pool"));
         }
         Ok(Self {
@@ -78,19 +80,23 @@ impl TryFrom<BrokerSettings> for Settings {
     }
 }
 
-/// Calls a Python object, on the thread that called `run_broker`.
+/// Implements `Keys` or `Cipher` by calling a Python object, on the thread that called
+/// `run_broker`.
 #[derive(Debug)]
-struct Callee {
+struct PyAdapter {
     object: Py<PyAny>,
-    /// A signal's handler may run, and raise, inside any call. The loop ends with what it raised.
+    /// The first exception of any call. A signal handler can run and raise inside a call, so
+    /// `run_broker` ends with this exception.
     raised: Arc<Mutex<Option<PyErr>>>,
 }
 
-impl Callee {
-    fn ask<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<Option<T>>) -> Option<T> {
+impl PyAdapter {
+    /// Runs `call` with the GIL held. An exception is stored in `raised`, and gives `None`.
+    fn call<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<Option<T>>) -> Option<T> {
         Python::attach(|py| {
             call(self.object.bind(py)).unwrap_or_else(|error| {
-                // A lack of memory only leaves one request unread.
+                // A `MemoryError` must not stop the broker. It only leaves this one request
+                // unclassified.
                 if !error.is_instance_of::<PyMemoryError>(py) {
                     lock(&self.raised).get_or_insert(error);
                 }
@@ -101,79 +107,84 @@ impl Callee {
 }
 
 fn to_bytes(value: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
-    let copy = (value.extract::<Option<&[u8]>>()?).map(|bytes| broker::try_concat(&[bytes]));
+    let copy = value
+        .extract::<Option<&[u8]>>()?
+        .map(|bytes| broker::try_concat(&[bytes]));
     Ok(copy.transpose().map_err(OutOfMemory::from)?)
 }
 
-impl Keys for Callee {
+impl Keys for PyAdapter {
     fn decrypt(&self, minion: Option<&str>, ciphertext: &[u8]) -> Option<Vec<u8>> {
-        self.ask(|keys| {
+        self.call(|keys| {
             let ciphertext = objects::bytes(keys.py(), ciphertext)?;
             to_bytes(&keys.call_method1(intern!(keys.py(), "decrypt"), (minion, ciphertext))?)
         })
     }
 
     fn cipher(&self, minion: Option<&str>) -> Option<Box<dyn Cipher>> {
-        let object = self.ask(|keys| Ok(keys.call_method1("cipher", (minion,))?.extract()?))?;
+        let object = self.call(|keys| Ok(keys.call_method1("cipher", (minion,))?.extract()?))?;
         let raised = Arc::clone(&self.raised);
         Some(Box::new(Self { object, raised }))
     }
 
-    fn stamp(&self, minion: &str, sent_at: Option<u64>) -> Option<Stamp> {
-        self.ask(|keys| keys.call_method1("stamp", (minion, sent_at))?.extract())
+    fn epoch(&self, minion: &str, sent_at: Option<u64>) -> Option<KeyEpoch> {
+        self.call(|keys| keys.call_method1("epoch", (minion, sent_at))?.extract())
     }
 
-    fn note_unread(&self, unread: &Unread) -> Option<String> {
-        let arguments = (unread.minion.as_deref(), unread.was_decrypted);
-        self.ask(|keys| keys.call_method1("note_unread", arguments)?.extract())
+    fn note_read_failure(&self, failure: &ReadFailure) -> Option<String> {
+        let arguments = (failure.minion.as_deref(), failure.was_decrypted);
+        self.call(|keys| keys.call_method1("note_read_failure", arguments)?.extract())
     }
 }
 
-impl Cipher for Callee {
+impl Cipher for PyAdapter {
     fn has_session_key(&self) -> bool {
-        self.ask(|cipher| cipher.getattr("has_session_key")?.extract()) == Some(true)
+        self.call(|cipher| cipher.getattr("has_session_key")?.extract()) == Some(true)
     }
 
     fn framing(&self) -> Option<Framing> {
-        let (vector, signature) = self.ask(|cipher| cipher.getattr("framing")?.extract())?;
-        Some(Framing { vector, signature })
+        let (iv_len, signature_len) = self.call(|cipher| cipher.getattr("framing")?.extract())?;
+        Some(Framing {
+            iv_len,
+            signature_len,
+        })
     }
 
     fn update(&mut self, piece: &[u8]) {
-        self.ask(|cipher| {
+        self.call(|cipher| {
             let piece = objects::bytes(cipher.py(), piece)?;
             cipher.call_method1("update", (piece,)).map(|_| Some(()))
         });
     }
 
     fn verify(&mut self, signature: &[u8]) -> bool {
-        self.ask(|cipher| cipher.call_method1("verify", (signature,))?.extract()) == Some(true)
+        self.call(|cipher| cipher.call_method1("verify", (signature,))?.extract()) == Some(true)
     }
 
     fn decrypt_blocks(&mut self, number: usize, blocks: &[u8]) -> Option<Vec<u8>> {
-        self.ask(|cipher| {
+        self.call(|cipher| {
             let blocks = objects::bytes(cipher.py(), blocks)?;
             to_bytes(&cipher.call_method1("decrypt_blocks", (number, blocks))?)
         })
     }
 }
 
-fn to_dict<'py>(py: Python<'py>, figures: &Statistics) -> PyResult<Bound<'py, PyDict>> {
-    let (dict, totals) = (PyDict::new(py), figures.totals);
-    dict.set_item("peers", figures.peers)?;
-    dict.set_item("workers", figures.workers)?;
-    dict.set_item("busy_workers", figures.busy_workers)?;
-    dict.set_item("queued", figures.queued)?;
-    dict.set_item("oldest_wait_seconds", figures.oldest_wait.as_secs_f64())?;
-    dict.set_item("recent_wait_seconds", figures.recent_wait.as_secs_f64())?;
-    dict.set_item("memory_bytes", figures.memory)?;
-    dict.set_item("memory_limit_bytes", figures.memory_limit)?;
-    dict.set_item("disk_bytes", figures.disk)?;
-    dict.set_item("overloaded", figures.is_overloaded)?;
+fn to_dict<'py>(py: Python<'py>, statistics: &Statistics) -> PyResult<Bound<'py, PyDict>> {
+    let (dict, totals) = (PyDict::new(py), statistics.totals);
+    dict.set_item("peers", statistics.peers)?;
+    dict.set_item("workers", statistics.workers)?;
+    dict.set_item("busy_workers", statistics.busy_workers)?;
+    dict.set_item("queued", statistics.queued)?;
+    dict.set_item("oldest_wait_seconds", statistics.oldest_wait.as_secs_f64())?;
+    dict.set_item("recent_wait_seconds", statistics.recent_wait.as_secs_f64())?;
+    dict.set_item("memory_bytes", statistics.memory)?;
+    dict.set_item("memory_limit_bytes", statistics.memory_limit)?;
+    dict.set_item("disk_bytes", statistics.disk)?;
+    dict.set_item("overloaded", statistics.is_overloaded)?;
     dict.set_item("requests_total", totals.requests)?;
     dict.set_item("skipped_total", totals.skipped)?;
     dict.set_item("joined_total", totals.joined)?;
-    dict.set_item("records_refused_total", totals.records_refused)?;
+    dict.set_item("records_refused_total", totals.writes_refused)?;
     dict.set_item("workers_lost_total", totals.workers_lost)?;
     dict.set_item("connections_refused_total", totals.connections_refused)?;
     Ok(dict)
@@ -189,7 +200,7 @@ fn run_broker(
     let py = warn.py();
     guarded(|| {
         let raised = Arc::default();
-        let keys = Arc::new(Callee {
+        let keys = Arc::new(PyAdapter {
             object: keys,
             raised: Arc::clone(&raised),
         });
@@ -204,15 +215,15 @@ fn run_broker(
             let raised = lock(&raised).take();
             raised.map_or_else(|| py.check_signals(), Err)
         };
-        let end = loop {
-            if let Err(end) = turn() {
-                break end;
+        let error = loop {
+            if let Err(error) = turn() {
+                break error;
             }
         };
         for warning in broker.stop() {
             warn.call1((warning,))?;
         }
-        Err(end)
+        Err(error)
     })
 }
 
@@ -242,17 +253,19 @@ impl WorkerLink {
             let Some(request) = self.0.receive()? else {
                 return Ok(None);
             };
-            let Some(bytes) = (request.bytes).and_then(|bytes| objects::bytes(py, &bytes).ok())
+            let Some(bytes) = request
+                .bytes
+                .and_then(|bytes| objects::bytes(py, &bytes).ok())
             else {
-                // The broker sends this worker nothing more until it has an answer.
+                // The broker sends this worker no further request until this one has a reply.
                 self.reply(py, broker::WORKER_FAILED, false)?;
                 return Err(PyMemoryError::new_err(format!(
                     "a worker has no memory for a request of {} bytes",
                     request.size
                 )));
             };
-            let excused = request.briefing.excused.as_secs_f64();
-            Ok(Some((bytes, request.briefing.is_signed_in, excused)))
+            let queued_for = request.header.queued_for.as_secs_f64();
+            Ok(Some((bytes, request.header.is_signed_in, queued_for)))
         })
     }
 

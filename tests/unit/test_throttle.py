@@ -1,10 +1,10 @@
-"""What a worker logs about peers that have not signed in."""
+"""The rate limit on what a worker logs about clients that have not signed in."""
 
 import logging
 
 import pytest
 
-from saltext.hotpath._broker.throttle import Throttle
+from saltext.hotpath._broker.throttle import LogThrottle
 from tests.support.logs import warnings_of
 
 log = logging.getLogger("salt.some.module")
@@ -17,7 +17,7 @@ def timers():
 
 @pytest.fixture
 def throttle(timers):
-    throttle = Throttle(lambda *timer: timers.append(timer))
+    throttle = LogThrottle(lambda *timer: timers.append(timer))
     yield throttle
     throttle.stop()
 
@@ -29,8 +29,8 @@ def test_every_message_is_logged_or_counted(throttle, timers, caplog):
         log.error("Bad password for %s", "root")
     log.error("Bad password for %s", "eve")
     throttle.stop()
-    ((_, log_counts),) = timers
-    log_counts()
+    ((_, log_summary),) = timers
+    log_summary()
     assert sorted(warnings_of(caplog, log.name)) == [
         *(f"Bad key for {number}" for number in range(5)),
         *(f"Bad password for {user}" for user in ("eve", "root", "root")),
@@ -45,13 +45,13 @@ def test_a_flood_of_one_exception_hides_no_other(throttle, caplog):
     throttle.start()
     for error in [TypeError("nonsense")] * 10 + [OSError("No space left on device")]:
         log.error("Some exception", exc_info=error)
-    throttle.log_counts()
+    throttle.log_summary()
     assert "OSError: No space left on device" in caplog.text
     (count,) = warnings_of(caplog, "saltext")
     assert count.endswith("8 more messages like 'Some exception (TypeError)'")
 
 
-def test_counts_do_not_become_the_flood(throttle, timers):
+def test_summaries_are_rate_limited_too(throttle, timers):
     for _ in range(2):
         for _ in range(10):
             throttle.start()
@@ -62,7 +62,7 @@ def test_counts_do_not_become_the_flood(throttle, timers):
     assert first == 5 < second
 
 
-def test_a_peers_payload_is_cut_short_and_stays_text(throttle, caplog):
+def test_a_peers_payload_is_truncated_and_not_used_as_a_format_string(throttle, caplog):
     throttle.start()
     log.error("Payload was: %s", "%s" * 500_000)
     (message,) = warnings_of(caplog, log.name)
@@ -70,7 +70,7 @@ def test_a_peers_payload_is_cut_short_and_stays_text(throttle, caplog):
     assert len(message) < 1100
 
 
-def test_other_requests_log_freely(throttle, caplog):
+def test_nothing_is_limited_after_stop(throttle, caplog):
     throttle.start()
     throttle.stop()
     for _ in range(20):

@@ -1,52 +1,31 @@
-//! The master's end of the request channel.
+//! The request broker: the master's end of the request channel.
 //!
-//! The [`Broker`] moves bytes between sockets, on one thread that never waits for a peer or a disk.
-//! Each worker process holds the other end of one of those sockets, a [`WorkerLink`]. On its way, a
-//! request meets:
+//! The [`Broker`] is an epoll loop between the request port and the master's worker processes. It
+//! runs on one thread, which never blocks on a peer or a disk. Each worker process talks to it
+//! through a [`WorkerLink`].
 //!
-//! 1. [`admission`], which decides whether there is memory to read it;
-//! 2. the [`store`], which holds its [`body`] in memory or on disk, and later that of its reply;
-//! 3. [`label`], which finds out what it is and whose;
-//! 4. the [`scheduler`], which decides when it runs.
+//! The modules are layers. Each imports only from the rows below its own:
 //!
-//! The first and the last do no I/O and read no clock.
+//! | Module | Job |
+//! |---|---|
+//! | `server` | The event loop, which joins the other layers |
+//! | `net`, `sched` | Sockets and ZMTP; the policy for what is read and what runs next |
+//! | `classify` | Finds a request's command and sender |
+//! | `storage` | Holds the bodies of requests and replies, in memory or on disk |
+//! | `limits`, `peer_id` | Sizes and ids that the layers share |
 //!
-//! The wire protocol is spoken here and not by libzmq, whose sockets neither tell of a departed
-//! peer nor let one peer be left unread.
+//! `docs/internals/request-broker.md` follows a request through them.
 
-mod admission;
-mod body;
-mod client;
-mod connection;
-mod endpoint;
-mod kept;
-mod label;
-mod labelling;
-mod link;
-mod memory;
-mod notices;
-mod order;
-mod pool;
-mod rota;
-mod scan;
-mod scheduler;
+mod classify;
+mod limits;
+mod net;
+mod peer_id;
+mod sched;
 mod server;
-#[cfg(test)]
-mod simulation;
-mod socket;
-mod speeds;
-mod spool;
-mod statistics;
-mod store;
-mod zmtp;
+mod storage;
 
-pub use client::Heartbeat;
-pub use endpoint::Endpoint;
-pub use label::{Cipher, Framing, Keys, Routes, Stamp, Unread};
-pub use link::{Briefing, WORKER_FAILED, WorkerLink};
-pub use memory::try_concat;
-pub use server::{Broker, Settings};
-pub use statistics::Statistics;
-
-/// Names one connection, of a client or a worker. It is never reused.
-type PeerId = u64;
+pub use classify::{Cipher, Framing, KeyEpoch, Keys, ReadFailure, Routes};
+pub use net::{DispatchHeader, Endpoint, WORKER_FAILED, WorkerLink};
+pub use sched::Statistics;
+pub use server::{Broker, Heartbeat, Settings};
+pub use storage::try_concat;

@@ -1,1 +1,4 @@
-"""Adapts Salt's request server to the native broker."""
+"""Adapts Salt's request server to the native request broker.
+
+`queue` runs the broker in the ``MWorkerQueue`` process. `worker` connects each ``MWorker`` to it.
+"""

@@ -1,4 +1,4 @@
-"""Where the broker listens, by Salt's own rules."""
+"""The addresses on which the broker listens, derived from Salt's options as stock does."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _address_of_device(name: str, family: socket.AddressFamily) -> str:
 
 
 def of_workers(opts: Opts, pool: str) -> Address:
-    """Return where the workers of `pool` connect. Without pools, its name is empty."""
+    """Return the address that the workers of `pool` connect to. Without pools, `pool` is empty."""
     if opts.get("ipc_mode") == "tcp":
         offset = zlib.adler32(pool.encode()) % 1000 if pool else 0
         return "127.0.0.1", int(opts.get("tcp_master_workers", 4515)) + offset

@@ -1,4 +1,4 @@
-"""The body of the ``MWorkerQueue`` process."""
+"""Runs the native broker as the ``MWorkerQueue`` process, with settings from Salt's options."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ import signal
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import salt.transport.zeromq
-
 from saltext.hotpath import _native, config
 from saltext.hotpath._broker import addresses, report
 from saltext.hotpath._broker.keys import Keys
-from saltext.hotpath._core import log_once
+from saltext.hotpath._core import compat, log_once
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +21,7 @@ Pools = Mapping[str, Mapping[str, Any]]
 
 
 class Settings(NamedTuple):
-    """What `_native.run_broker` reads. A route is an index into `pools`."""
+    """The settings of `_native.run_broker`. Each route's value is an index into `pools`."""
 
     clients: addresses.Address
     pools: list[addresses.Address]
@@ -32,10 +30,12 @@ class Settings(NamedTuple):
     backlog: int
     #: The interval and the timeout.
     heartbeat_ms: tuple[int, int] | None
+    #: The most bytes to hold in memory.
     memory: int
     keep_pillars_ms: int
+    #: The most bytes to hold on disk.
     disk: int
-    #: Each is used while those before it are full, or cannot be written.
+    #: In order of preference: a folder is used only while those before it are full or unwritable.
     spool_folders: list[str]
 
 
@@ -61,8 +61,8 @@ def _warn(warning: str) -> None:
 
 def _report(opts: config.Opts, keys: Keys, statistics: report.Statistics) -> None:
     try:
-        statistics["unread_total"] = keys.unread.total
-        statistics["unread_cause"] = keys.unread.latest_cause()
+        statistics["unread_total"] = keys.read_failures.total
+        statistics["unread_cause"] = keys.read_failures.latest_cause()
         report.report(opts, statistics)
     except Exception as error:
         log_once.error(f"The request broker cannot report its statistics: {error!r}")
@@ -76,7 +76,8 @@ def _settings(opts: config.Opts, pools: Pools | None) -> Settings:
         for command in pool.get("commands", ())
     }
     keep = config.BROKER_KEEP_PILLAR_SECONDS.read(opts)
-    # Only a key's file shows the broker that the key has been deleted.
+    # The broker learns that a key was deleted only from the key's file. With another key store, a
+    # cached pillar could outlive its key.
     if opts.get("keys.cache_driver") not in (None, "localfs_key"):
         keep = 0
     ttl = opts.get("request_server_ttl") or 0
@@ -96,16 +97,18 @@ def _settings(opts: config.Opts, pools: Pools | None) -> Settings:
 
 
 def _heartbeat(opts: config.Opts, *, by_default: bool) -> tuple[int, int] | None:
-    stock = vars(salt.transport.zeromq)
-    interval = stock.get("_DEFAULT_ZMQ_HEARTBEAT_IVL", 0) if by_default else 0
+    default_interval, default_timeout = compat.default_zmq_heartbeat()
+    interval = default_interval if by_default else 0
     interval = config.whole_number(opts, "zmq_heartbeat_ivl", interval, minimum=0)
-    timeout = stock.get("_DEFAULT_ZMQ_HEARTBEAT_TIMEOUT", 30_000)
-    timeout = config.whole_number(opts, "zmq_heartbeat_timeout", timeout, minimum=0)
+    timeout = config.whole_number(opts, "zmq_heartbeat_timeout", default_timeout, minimum=0)
     return (interval, timeout or interval) if interval else None
 
 
 def _mark_as_running(address: addresses.Address) -> None:
-    """Leave a file where the socket is without pools: salt-api takes it as a sign of life."""
+    """Create a plain file at the path that the workers' socket has on a master without pools.
+
+    salt-api takes that path's existence as the sign that the master is running.
+    """
     if isinstance(address, str):
         try:
             with contextlib.suppress(FileNotFoundError):

@@ -1,43 +1,45 @@
-"""An ``MWorker``'s end: it hands each request to Salt's handler, and always answers."""
+"""The ``MWorker``'s side: passes each request to Salt's handler, and always replies."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
 import time
 from typing import Any
 
 from saltext.hotpath import _native
 from saltext.hotpath._broker import addresses, throttle
+from saltext.hotpath._core import compat
 
 log = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 0.1
 _LONG_IDLE_SECONDS = 1
 
-#: Salt's own answer when a handler fails.
+#: Salt's own reply when a handler fails.
 _FAILED = "Some exception handling minion payload"
 
 
 class Worker:
-    """Serves as the ``stream`` of Salt's request server, which sends to it and closes it."""
+    """Replaces the ``stream`` of Salt's request server, which calls its `send` and `close`."""
 
     def __init__(self, server: Any, io_loop: Any, pool: str) -> None:
-        #: Whether the reply in the making is a pillar without errors.
+        #: Whether the current request's reply is a pillar without errors. `_hooks/pillar_reply.py`
+        #: sets it.
         self.has_rendered_pillar = False
         self._server = server
         self._loop = getattr(io_loop, "asyncio_loop", io_loop)
-        self._is_asyncio = inspect.iscoroutinefunction(server.handle_message)
+        self._is_asyncio = compat.request_server_uses_asyncio(server)
         self._address = addresses.of_workers(server.opts, pool)
         self._link: _native.WorkerLink | None = None
+        #: The task or future of the request that is being handled.
         self._handling: object = None
         self._idle_since = time.monotonic()
         self._is_closed = False
-        self._throttle = throttle.Throttle(self._loop.call_later)
+        self._throttle = throttle.LogThrottle(self._loop.call_later)
         self._channel: Any = getattr(server.message_handler, "__self__", None)
-        #: The configured ``request_server_ttl``, while a longer one is in force.
-        self._usual_ttl: float | None = None
+        #: The configured ``request_server_ttl``, while an extended one replaces it.
+        self._configured_ttl: float | None = None
         self._connect()
 
     def send(self, reply: bytes) -> None:
@@ -49,7 +51,7 @@ class Worker:
 
     def close(self) -> None:
         self._is_closed = True
-        self._throttle.log_counts()
+        self._throttle.log_summary()
         self._disconnect()
 
     def _connect(self) -> None:
@@ -90,11 +92,11 @@ class Worker:
             return
         if received is None:
             return
-        request, is_signed_in, excused = received
+        request, is_signed_in, queued_for = received
         if not is_signed_in:
             self._throttle.start()
-        if excused:
-            self._extend_ttl(excused)
+        if queued_for:
+            self._extend_ttl(queued_for)
         self.has_rendered_pillar = False
         if time.monotonic() - self._idle_since >= _LONG_IDLE_SECONDS:
             self._catch_up_with_rotation()
@@ -107,17 +109,21 @@ class Worker:
     def _catch_up_with_rotation(self) -> None:
         """Drop a shared key that was rotated out while this worker was idle.
 
-        Salt's worker accepts its key until a request comes under a newer one. Stock deals to all
-        workers in turn, so that is soon. The broker may leave a worker idle for days.
+        Salt's worker accepts its old key until a request arrives under a newer one. Stock sends
+        requests to all workers in turn, so that happens soon. The broker may leave a worker idle
+        for days.
         """
         if update := getattr(self._channel, "_update_aes", None):
             update()
 
     def _extend_ttl(self, seconds: float) -> None:
-        """Have Salt judge this request by its age on arrival, so a replay gains no time."""
+        """Extend the TTL for one request, so that Salt checks the age that it had on arrival.
+
+        A write thus does not expire in the queue, and a replay gains no time.
+        """
         opts = getattr(self._channel, "opts", {})
         if (ttl := opts.get("request_server_ttl") or 0) > 0:
-            self._usual_ttl, opts["request_server_ttl"] = ttl, ttl + seconds
+            self._configured_ttl, opts["request_server_ttl"] = ttl, ttl + seconds
 
     async def _handle(self, request: bytes) -> None:
         try:
@@ -138,8 +144,11 @@ class Worker:
         self._handling = None
         self._idle_since = time.monotonic()
         self._throttle.stop()
-        if self._usual_ttl is not None:
-            self._channel.opts["request_server_ttl"], self._usual_ttl = self._usual_ttl, None
+        if self._configured_ttl is not None:
+            self._channel.opts["request_server_ttl"], self._configured_ttl = (
+                self._configured_ttl,
+                None,
+            )
         self._reconnect_if_idle()
 
     def _fail(self, error: BaseException) -> None:

@@ -1,4 +1,7 @@
-"""Tells the broker which replies are pillars without errors. Once encrypted, all look alike."""
+"""Marks the replies that are pillars without errors, which are the only ones the broker may cache.
+
+The broker cannot tell by itself, because it sees only the encrypted reply.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,10 @@ def wrap(module: ModuleType) -> None:
         reply = stock(self, ret, *args, **kwargs)
         worker: Any = getattr(getattr(self, "transport", None), "stream", None)
         if hasattr(worker, "has_rendered_pillar"):
-            is_whole = isinstance(ret, dict) and "_errors" not in ret
-            worker.has_rendered_pillar = is_whole and isinstance(reply, dict) and "key" in reply
+            has_no_errors = isinstance(ret, dict) and "_errors" not in ret
+            worker.has_rendered_pillar = (
+                has_no_errors and isinstance(reply, dict) and "key" in reply
+            )
         return reply
 
     cls._encrypt_private = _encrypt_private

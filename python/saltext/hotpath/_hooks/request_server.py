@@ -1,4 +1,4 @@
-"""Puts the broker in the ``MWorkerQueue`` process, and our end of it in each ``MWorker``."""
+"""Hooks ``RequestServer`` to run the broker in ``MWorkerQueue``, and connect each ``MWorker``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ _PART = "request_broker"
 
 
 def wrap(module: ModuleType) -> None:
-    # Salt checks the module of this class, so its methods are wrapped and it is not subclassed.
+    # Salt checks which module this class comes from, so we wrap its methods instead of subclassing
+    # it.
     cls = module.RequestServer
     require(cls, "handle_message", "self", "stream", "payload")
     require(cls, "encode_payload", "self", "payload")
@@ -46,7 +47,7 @@ def wrap(module: ModuleType) -> None:
             return stock_post_fork(self, message_handler, io_loop, **kwargs)
         from saltext.hotpath._broker.worker import Worker
 
-        # A worker calls its pool "default" even when pools are off.
+        # A worker calls its pool "default" even when pools are off, so ignore the name then.
         given = kwargs.get("pool_name") if self.opts.get("worker_pools_enabled", True) else None
         self.message_handler = message_handler
         self.stream = Worker(self, io_loop, self.opts.get("pool_name") or given or "")

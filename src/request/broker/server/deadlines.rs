@@ -1,63 +1,74 @@
-//! Heartbeats, and the clients that the broker gives up on.
+//! The checks that run on each tick: heartbeats, timeouts and the eviction of stalled clients.
 
 use std::time::Duration;
 
+use super::client::Client;
+use super::log_throttle::Topic;
 use super::{Broker, TICK};
-use crate::request::broker::client::Client;
-use crate::request::broker::notices::Topic;
 
-/// Shorter waits for memory are usual while the disk catches up with a burst.
-const WORTH_A_WARNING: Duration = Duration::from_secs(1);
-/// Closing a client that holds less would help nobody.
-const WORTH_FREEING: usize = 1024;
+/// The shortest wait for memory that is logged. Shorter waits are normal while the disk catches up
+/// with a burst.
+const MIN_LOGGED_WAIT: Duration = Duration::from_secs(1);
+/// A stalled client that holds fewer bytes than this is not worth evicting.
+const MIN_EVICTED_SIZE: usize = 1024;
 
+/// What a check has decided to do with a client.
 #[derive(Clone, Copy)]
-enum Due {
+enum Action {
     /// A ping has been queued, or the client's deadlines have moved.
     Update,
-    Silent,
-    Fault(&'static str),
+    /// Close the connection without a warning: the client has missed a heartbeat.
+    Close,
+    /// Close the connection, and log this cause.
+    Disconnect(&'static str),
 }
 
 impl Broker {
     /// Sends the pings that are due, and closes clients that have missed a deadline.
     pub(super) fn check_deadlines(&mut self) {
         let now = self.now;
-        let mut due = Vec::new();
+        let mut actions = Vec::new();
         for (&id, client) in &mut self.clients {
-            let is_oversized =
-                (client.connection.incoming.as_ref()).is_some_and(|it| it.is_discarded);
+            let is_oversized = client
+                .connection
+                .incoming
+                .as_ref()
+                .is_some_and(|request| request.is_discarded);
             if client.check_reading(now) {
-                due.push((id, Due::Update));
-            } else if client.is_late_with_handshake(now) {
-                due.push((id, Due::Fault("its handshake never ended")));
+                actions.push((id, Action::Update));
+            } else if client.has_handshake_timed_out(now) {
+                actions.push((id, Action::Disconnect("its handshake never ended")));
             } else if is_oversized && client.is_stalled(now) {
-                due.push((id, Due::Fault("its oversized request stalled")));
-            } else if client.check_silence(now) {
-                due.push((id, Due::Silent));
+                actions.push((id, Action::Disconnect("its oversized request stalled")));
+            } else if client.check_heartbeat(now) {
+                actions.push((id, Action::Close));
             } else if self
                 .heartbeat
                 .is_some_and(|heartbeat| client.ping(now, heartbeat))
             {
-                due.push((id, Due::Update));
+                actions.push((id, Action::Update));
             }
         }
-        for (id, what) in due {
+        for (id, action) in actions {
             self.with_client(id, |broker, client| {
-                if let Due::Fault(cause) = what {
-                    broker.turn_away(client, Topic::BadPeer, cause);
+                if let Action::Disconnect(cause) = action {
+                    broker.note_disconnect(client, Topic::BadPeer, cause);
                 }
-                matches!(what, Due::Update)
+                matches!(action, Action::Update)
             });
         }
     }
 
-    /// While anyone waits for memory, takes it back from stalled clients, the largest first.
-    pub(super) fn relieve_shortage(&mut self) {
+    /// While any request waits for memory, evicts stalled clients, starting with those that hold
+    /// the most.
+    pub(super) fn evict_stalled_clients(&mut self) {
         let now = self.now;
-        let room = self.admission.room_for_replies(self.usage(), 0);
-        let wait = (self.admission.longest_wait(now)).max(self.scheduler.wait_for_room(now, room));
-        if wait >= WORTH_A_WARNING {
+        let headroom = self.admission.reply_headroom(self.usage(), 0);
+        let wait = self
+            .admission
+            .longest_wait(now)
+            .max(self.scheduler.longest_wait_for_headroom(now, headroom));
+        if wait >= MIN_LOGGED_WAIT {
             let message = "is out of memory, so requests wait. Look for a warning about its disk \
                            space, raise hotpath_broker_memory_mb, or add workers";
             self.warn(Topic::Memory, message);
@@ -65,10 +76,12 @@ impl Broker {
         if wait < TICK {
             return;
         }
-        let mut stalled: Vec<_> = (self.clients.iter())
+        let mut stalled: Vec<_> = self
+            .clients
+            .iter()
             .filter(|(_, client)| client.is_stalled(now))
             .map(|(&id, client)| (client.held() + self.admission.reserved_for(id), id))
-            .filter(|&(held, _)| held >= WORTH_FREEING)
+            .filter(|&(held, _)| held >= MIN_EVICTED_SIZE)
             .collect();
         stalled.sort_unstable();
         let mut freed = 0;
@@ -76,20 +89,21 @@ impl Broker {
             && let Some((held, id)) = stalled.pop()
         {
             freed += held;
-            self.with_client(id, Self::give_up_on);
+            self.with_client(id, Self::evict);
         }
     }
 
-    fn give_up_on(&mut self, client: &mut Client) -> bool {
+    /// Frees a stalled client's request or replies, and returns whether its connection stays open.
+    fn evict(&mut self, client: &mut Client) -> bool {
         if client.connection.outbox_len() == 0 {
             let cause = "its request stalled while others wait for memory";
-            self.turn_away(client, Topic::Stalled, cause);
+            self.note_disconnect(client, Topic::Stalled, cause);
             return false;
         }
-        // What it has sent is still read.
+        // Drop the replies, but still read the requests that the client has sent.
         client.has_left = true;
         let cause = "it does not read its replies, and others wait for memory";
-        self.turn_away(client, Topic::Stalled, cause);
+        self.note_disconnect(client, Topic::Stalled, cause);
         true
     }
 }

@@ -1,10 +1,15 @@
-//! The event loop: it moves bytes between sockets and the scheduler.
+//! The event loop, which moves messages between the sockets and the scheduler.
+//!
+//! [`Broker`] owns all the state. The files beside this one add its methods by subject, except
+//! `client` and `log_throttle`, which define types of their own.
 
-mod accepting;
-mod clients;
+mod accept;
+mod client;
+mod client_io;
 mod deadlines;
-mod labels;
-mod workers;
+mod log_throttle;
+mod submit;
+mod worker_io;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -20,48 +25,50 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::PeerId;
-use super::admission::{Admission, Limit, READ_SIZE, Usage};
-use super::client::{Client, HANDSHAKE_TIMEOUT, Heartbeat};
-use super::connection::Connection;
-use super::endpoint::Endpoint;
-use super::kept::Kept;
-use super::label::{Keys, Routes};
-use super::memory;
-use super::notices::{Notices, Topic};
-use super::pool::HANG_TIMEOUT;
-use super::rota::Rota;
-use super::scheduler::Scheduler;
-use super::statistics::Statistics;
-use super::store::Store;
+pub use self::client::Heartbeat;
+use self::client::{Client, HANDSHAKE_TIMEOUT};
+use self::log_throttle::{LogThrottle, Topic};
+use super::classify::{Keys, Routes};
+use super::limits::{MemoryLimit, READ_SIZE};
+use super::net::{Connection, Endpoint};
+use super::peer_id::PeerId;
+use super::sched::{
+    Admission, HANG_TIMEOUT, MemoryUsage, ReplyCache, RoundRobinQueue, Scheduler, Statistics,
+};
+use super::storage::{Store, release_free_memory};
 
 /// How often deadlines are checked.
 const TICK: Duration = Duration::from_millis(250);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const EVENTS_PER_TURN: usize = 256;
 const CLIENTS_PER_TURN: usize = 16;
-/// The ids under which the store and the clients' poller wake the loop.
+/// The epoll tokens of the store and of the clients' poller.
 const STORE: PeerId = PeerId::MAX;
 const CLIENTS: PeerId = PeerId::MAX - 1;
-/// Descriptors that clients cannot take from workers, key files and the log.
+/// Descriptors that are reserved for workers, key files and the log, so that clients cannot use
+/// them up.
 const SPARE_DESCRIPTORS: usize = 64;
-/// Free memory goes back to the kernel once use has halved, and fallen by this much.
-const WORTH_RELEASING: usize = 2 << 20;
+/// Free memory is returned to the kernel once the peak use exceeds twice the current use by this
+/// much.
+const MIN_RELEASED_SIZE: usize = 2 << 20;
 
 #[derive(Debug)]
 pub struct Settings {
+    /// The request port.
     pub clients: Endpoint,
     /// Where each pool's workers connect.
     pub pools: Vec<Endpoint>,
     pub routes: Routes,
     pub backlog: i32,
     pub heartbeat: Option<Heartbeat>,
-    /// The most bytes of requests and replies to hold in memory, and on disk.
+    /// The most bytes of requests and replies to hold in memory.
     pub memory: usize,
+    /// The most bytes of requests and replies to hold on disk.
     pub disk: usize,
-    /// How long a rendered pillar is kept for a late retry.
+    /// How long a rendered pillar is cached for a late retry.
     pub keep_pillars: Duration,
-    /// Where bodies go on disk. Each folder is used while those before it fail.
+    /// The folders for the spool, in order of preference: one is used only while those before it
+    /// fail.
     pub spool_folders: Vec<PathBuf>,
 }
 
@@ -72,39 +79,44 @@ struct Worker {
     opened_at: Instant,
 }
 
+/// The broker's whole state. Create it with [`Broker::bind`], and call [`Broker::turn`] in a loop.
 #[derive(Debug)]
 pub struct Broker {
     keys: Arc<dyn Keys>,
     routes: Arc<Routes>,
     heartbeat: Option<Heartbeat>,
-    limit: Limit,
+    limit: MemoryLimit,
     admission: Admission,
     store: Store,
     scheduler: Scheduler,
-    notices: Notices,
+    log_throttle: LogThrottle,
 
+    /// The epoll instance for the listeners, the workers, the store and `client_poller`.
     poller: OwnedFd,
-    /// Clients have their own, so that thousands of them never keep a worker or the store waiting.
+    /// Clients have an epoll instance of their own, so that thousands of ready clients never delay
+    /// a worker or the store.
     client_poller: OwnedFd,
     buffer: Vec<u8>,
-    /// One for each pool, then the clients'. Their indices are the first peer ids.
+    /// One listener for each pool, and then the request port. Their indices are the first peer ids.
     listeners: Vec<OwnedFd>,
     last_peer: PeerId,
     max_peers: usize,
     workers: BTreeMap<PeerId, Worker>,
     clients: BTreeMap<PeerId, Client>,
-    /// The clients that may be closed for want of descriptors, and from when.
+    /// The clients that may be closed to free a descriptor, with the time from which each may be.
     idle: BTreeSet<(Instant, PeerId)>,
-    /// The latest connection of each identity.
+    /// The latest connection of each `ZeroMQ` identity.
     identities: BTreeMap<Arc<[u8]>, PeerId>,
-    /// The clients whose request waits for the next step towards its label.
-    labels: Rota,
-    /// The time that labels have taken in this turn.
-    labelling_time: Duration,
+    /// The clients whose request is waiting for its next step of classification.
+    classify_queue: RoundRobinQueue,
+    /// The time that classification has taken in this turn.
+    classify_time: Duration,
     /// The workers whose long replies are left unread until the disk has caught up.
     paused_workers: BTreeSet<PeerId>,
 
+    /// The highest `footprint` since free memory was last returned to the kernel.
     peak_size: usize,
+    /// The time at which the current turn began.
     now: Instant,
     next_tick: Instant,
     next_report: Instant,
@@ -120,27 +132,31 @@ impl Broker {
             EventData::new_u64(CLIENTS),
             EventFlags::IN,
         )?;
-        // The port comes first: if another master has it, its workers' sockets stay untouched.
+        // Bind the request port first. If another master holds it, we fail before we replace the
+        // socket files of that master's workers.
         let port = settings.clients.listen(settings.backlog)?;
-        let mut listeners = (settings.pools.iter())
+        let mut listeners = settings
+            .pools
+            .iter()
             .map(|pool| pool.listen(libc::SOMAXCONN))
             .collect::<io::Result<Vec<_>>>()?;
         listeners.push(port);
         for (id, listener) in (0..).zip(&listeners) {
             epoll::add(&poller, listener, EventData::new_u64(id), EventFlags::IN)?;
         }
-        let descriptors = (getrlimit(Resource::Nofile).current)
+        let descriptors = getrlimit(Resource::Nofile)
+            .current
             .and_then(|limit| usize::try_from(limit).ok())
             .unwrap_or(usize::MAX);
         let cores = thread::available_parallelism().map_or(usize::MAX, usize::from);
-        let limit = Limit(settings.memory);
+        let limit = MemoryLimit(settings.memory);
         let store = Store::start(
             limit.spool_threshold(),
             settings.spool_folders,
             settings.disk,
         )?;
         epoll::add(&poller, &store, EventData::new_u64(STORE), EventFlags::IN)?;
-        let kept = Kept::new(settings.keep_pillars, limit.for_kept_pillars());
+        let reply_cache = ReplyCache::new(settings.keep_pillars, limit.reply_cache_capacity());
         let now = Instant::now();
         Ok(Self {
             keys,
@@ -149,8 +165,13 @@ impl Broker {
             limit,
             admission: Admission::new(limit),
             store,
-            scheduler: Scheduler::new(settings.pools.len(), cores, kept, limit.for_unverified()),
-            notices: Notices::default(),
+            scheduler: Scheduler::new(
+                settings.pools.len(),
+                cores,
+                reply_cache,
+                limit.max_unverified_size(),
+            ),
+            log_throttle: LogThrottle::default(),
             poller,
             client_poller,
             buffer: vec![0; READ_SIZE],
@@ -161,8 +182,8 @@ impl Broker {
             clients: BTreeMap::new(),
             idle: BTreeSet::new(),
             identities: BTreeMap::new(),
-            labels: Rota::default(),
-            labelling_time: Duration::ZERO,
+            classify_queue: RoundRobinQueue::default(),
+            classify_time: Duration::ZERO,
             paused_workers: BTreeSet::new(),
             peak_size: 0,
             now,
@@ -171,9 +192,10 @@ impl Broker {
         })
     }
 
-    /// Waits a moment at most, does what can be done, and returns the warnings to log.
+    /// Runs one turn of the loop: waits for events until the next tick at most, and handles them.
+    /// Returns the warnings to log.
     pub fn turn(&mut self) -> io::Result<Vec<String>> {
-        let until = if self.labels.is_empty() {
+        let until = if self.classify_queue.is_empty() {
             self.next_tick
         } else {
             self.now
@@ -182,26 +204,27 @@ impl Broker {
         let wait = Timespec::try_from(wait).map_err(io::Error::other)?;
         let mut events = Vec::with_capacity(EVENTS_PER_TURN);
         let outcome = epoll::wait(&self.poller, spare_capacity(&mut events), Some(&wait));
-        (self.now, self.labelling_time) = (Instant::now(), Duration::ZERO);
+        (self.now, self.classify_time) = (Instant::now(), Duration::ZERO);
         for event in events {
             self.handle(event.data.u64())?;
         }
 
         match outcome {
             Ok(_) if self.now >= self.next_tick => self.tick()?,
-            // After a stop signal, peers must be read before they are called silent.
+            // An interrupted wait skips the tick. After SIGSTOP and SIGCONT, peers must be read
+            // before their heartbeats are checked.
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
-        self.continue_labels();
+        self.continue_classifications();
         self.dispatch();
         self.resume_reading();
         self.store.spool_excess();
         self.peak_size = self.peak_size.max(self.footprint());
-        Ok(self.notices.take(self.now))
+        Ok(self.log_throttle.take(self.now))
     }
 
-    /// A snapshot, if one is due.
+    /// Returns a snapshot of the statistics, once in each `REPORT_INTERVAL`.
     pub fn take_statistics(&mut self) -> Option<Statistics> {
         if self.now < self.next_report {
             return None;
@@ -219,7 +242,7 @@ impl Broker {
 
     /// Stops, and returns the last warnings to log.
     pub fn stop(mut self) -> Vec<String> {
-        let mut warnings = self.notices.take_last(self.now);
+        let mut warnings = self.log_throttle.take_remaining(self.now);
         if let count @ 1.. = self.scheduler.unanswered() {
             warnings.push(format!(
                 "The request broker stops with {count} requests unanswered"
@@ -228,11 +251,11 @@ impl Broker {
         warnings
     }
 
-    fn usage(&self) -> Usage {
-        Usage {
+    fn usage(&self) -> MemoryUsage {
+        MemoryUsage {
             requests: self.store.requests().get(),
             replies: self.store.replies().get(),
-            kept: self.scheduler.kept_size(),
+            cached: self.scheduler.reply_cache_size(),
         }
     }
 
@@ -247,7 +270,11 @@ impl Broker {
         }
         match id {
             CLIENTS => self.serve_clients()?,
-            STORE => (self.store.take_loaded().into_iter()).for_each(|peer| self.use_loaded(peer)),
+            STORE => self
+                .store
+                .take_loaded()
+                .into_iter()
+                .for_each(|peer| self.on_loaded(peer)),
             _ => self.with_worker(id, |broker, worker| broker.read_worker(id, worker)),
         }
         Ok(())
@@ -255,7 +282,7 @@ impl Broker {
 
     fn serve_clients(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(CLIENTS_PER_TURN);
-        // It does not wait, so no signal interrupts it.
+        // The timeout is zero, so no signal can interrupt this call.
         epoll::wait(
             &self.client_poller,
             spare_capacity(&mut events),
@@ -273,12 +300,15 @@ impl Broker {
         Ok(())
     }
 
-    /// Goes on with a peer whose bytes have been read from disk.
-    fn use_loaded(&mut self, id: PeerId) {
+    /// Resumes the sending or the classification that was waiting for a disk read.
+    fn on_loaded(&mut self, id: PeerId) {
         self.with_worker(id, |_, _| Ok(()));
         self.with_client(id, |broker, client| {
-            if let Some(labelling) = client.labelling.take_if(|it| it.waits_for_disk()) {
-                broker.step_label(id, client, *labelling);
+            if let Some(classification) = client
+                .classification
+                .take_if(|pending| pending.waits_for_disk())
+            {
+                broker.step_classification(id, client, *classification);
             }
             true
         });
@@ -301,7 +331,8 @@ impl Broker {
         for sender in self.scheduler.expire(now) {
             let seconds = HANG_TIMEOUT.as_secs();
             let message = format!(
-                "lets later requests of {sender} pass one that has been running for {seconds} seconds"
+                "lets later requests of {sender} pass one that has been running for {seconds} \
+                 seconds"
             );
             self.warn(Topic::Stuck, message);
         }
@@ -323,18 +354,18 @@ impl Broker {
         });
 
         self.check_deadlines();
-        self.relieve_shortage();
+        self.evict_stalled_clients();
 
         let footprint = self.footprint();
-        if self.peak_size >= 2 * footprint + WORTH_RELEASING {
-            memory::release_free_memory();
+        if self.peak_size >= 2 * footprint + MIN_RELEASED_SIZE {
+            release_free_memory();
             self.peak_size = footprint;
         }
         (0..self.listeners.len()).try_for_each(|index| self.listen(index, true))
     }
 
     fn warn(&mut self, topic: Topic, message: impl Display) {
-        self.notices
+        self.log_throttle
             .add(self.now, topic, format!("The request broker {message}"));
     }
 }

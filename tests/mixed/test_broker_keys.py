@@ -1,4 +1,4 @@
-"""The broker under the keys and ciphers that only the newest Salt has."""
+"""The broker with the derived session keys and the ciphers that only the newest Salt has."""
 
 import os
 
@@ -6,7 +6,7 @@ import pytest
 import salt.crypt
 import salt.payload
 
-from tests.integration.broker.support import ask_and_leave, queue_up
+from tests.integration.broker.support import enqueue, send_and_disconnect
 from tests.support.fleet import Fleet, PillarMaster, receive, stuck_workers
 from tests.support.monitoring import status
 from tests.support.ports import free_port
@@ -17,7 +17,7 @@ HOSTS = ("127.0.0.1", "127.0.0.2")
 
 
 def cluster(folder, **config):
-    """Return two masters that share no folder. Neither serves before both have voted."""
+    """Yield two masters of a cluster that share no folder. Neither serves until both have voted."""
     ports = {name: free_port() for name in ("cluster_pool_port", "publish_port", "ret_port")}
     for host, peer in (HOSTS, HOSTS[::-1]):
         pki = folder / host / "cluster"
@@ -40,7 +40,7 @@ def cluster(folder, **config):
 def test_derived_session_keys(scratch, algorithm):
     config = {"hotpath": True, "hotpath_broker_keep_pillar_seconds": 600, "worker_threads": WORKERS}
     master, peer = cluster(scratch, symmetric_algorithm=algorithm, **config)
-    # As from before the keys were derived. It has long expired.
+    # An expired session key file, as left from before the keys were derived.
     stale = master.root / "cache" / "sessions" / "web"
     stale.parent.mkdir(parents=True)
     stale.write_text(salt.crypt.Crypticle.generate_key_string())
@@ -53,18 +53,18 @@ def test_derived_session_keys(scratch, algorithm):
         wait_for(is_ready, "the election", interval=1)
         web, db = fleet.sign_in("web"), fleet.sign_in("db")
 
-        # The broker checks the larger ones in pieces.
+        # The broker verifies the two larger requests in pieces.
         for size in (0, 100_001, 600_007):
             with stuck_workers(master, db, WORKERS):
                 abandoned = web.pillar_request(name="abandoned", padding="x" * size)
-                ask_and_leave(master, fleet, abandoned)
+                send_and_disconnect(master, fleet, abandoned)
                 retried = web.pillar_request(name=f"retried-{size}", padding="x" * size)
-                askers = [queue_up(fleet, retried) for _ in range(2)]
-            replies = [*map(receive, askers), fleet.ask(retried)]
-            assert [web.read_pillar(it) for it in replies] == [{"for": "web"}] * 3
+                clients = [enqueue(fleet, retried) for _ in range(2)]
+            replies = [*map(receive, clients), fleet.ask(retried)]
+            assert [web.read_pillar(reply) for reply in replies] == [{"for": "web"}] * 3
             assert len(master.renders(f"retried-{size}")) == 1
 
-            # One changed byte, and it is no retry.
+            # With one byte changed, the request is no longer a retry.
             forged = salt.payload.loads(retried)
             forged["load"] = bytes([forged["load"][0] ^ 1]) + forged["load"][1:]
             assert fleet.ask(salt.payload.dumps(forged)) == "bad load"

@@ -1,8 +1,8 @@
-"""Minions on slow links, and a network in which that shows.
+"""Simulated minions on slow links, and a network namespace in which slow downloads show.
 
 On plain loopback the kernel buffers megabytes for each connection, so a master hands over a whole
-reply at once however slowly it is read. Run a test through `in_small_buffer_network` to end that.
-Slow uploads show on any network.
+reply at once, however slowly it is read. Run a test through `in_small_buffer_network` to prevent
+that. Slow uploads show on any network.
 """
 
 import contextlib
@@ -23,18 +23,18 @@ _MORE, _LONG, _COMMAND = 1, 2, 4
 _PONG = b"\x04\x05\x04PONG"
 _STEP_SECONDS = 0.25
 _BUFFER_SIZE = 32 << 10
-#: How much of each reply is kept, unless the whole is asked for.
+#: How many bytes of each reply are kept, unless `keep_replies` is set.
 _KEPT_SIZE = 256
 
 
 def header(size):
-    """Return what goes before a request of `size` bytes."""
+    """Return the ZMTP envelope and frame header that go before a request of `size` bytes."""
     return b"\x01\x00\x02" + size.to_bytes(8, "big")
 
 
 def in_small_buffer_network(*command):
-    """Return `command`, to be run as root in a network of its own, with ``tcp_wmem`` at 128 KiB."""
-    # Isolated, since modules in this file's folder would hide the standard library's.
+    """Wrap `command` to run as root in its own network namespace, with ``tcp_wmem`` at 128 KiB."""
+    # Isolated mode, since modules in this file's folder would shadow the standard library's.
     python = [sys.executable, "-I", __file__]
     return ["unshare", "--map-root-user", "--net", *python, *map(str, command)]
 
@@ -48,7 +48,7 @@ def _set_up_network():
 
 @contextlib.contextmanager
 def peak_growth(process):
-    """Yield a function that gives the most that `process` grew in the block, in resident bytes."""
+    """Yield a function that, after the block, returns the peak growth of the RSS of `process`."""
     folder, before = Path(f"/proc/{process.pid}"), process.memory_info().rss
     (folder / "clear_refs").write_text("5")  # Resets the kernel's record of the peak.
     yield lambda: peak - before
@@ -56,9 +56,9 @@ def peak_growth(process):
 
 
 class SlowPeers:
-    """Connections that each send and read `rate` bytes a second, on one thread.
+    """Connections that each send and read `rate` bytes a second, driven by one thread.
 
-    They run from `add` to the end of the ``with`` block.
+    Each connection runs from its `add` to the end of the ``with`` block.
     """
 
     def __init__(self, master, rate, *, keep_replies=False):
@@ -75,8 +75,8 @@ class SlowPeers:
         self._thread = threading.Thread(target=self._run)
 
     def __enter__(self):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self._thread.start()
         return self
 
@@ -87,7 +87,7 @@ class SlowPeers:
             peer.socket.close()
 
     def add(self, requests):
-        """Open a connection that sends each of `requests` once it has read the last one's reply."""
+        """Open a connection that sends `requests`, each after the reply to the one before."""
         self._peers.append(_Peer(self._address, iter(requests), self._kept_size))
 
     def download(self, member, path, times=1):
@@ -145,7 +145,7 @@ class _Peer:
         self._missing, self._piece = next(self._parser), bytearray()
 
     def move(self, allowance, replies):
-        """Send and read `allowance` bytes at most, and return how many it was."""
+        """Send and read at most `allowance` bytes, and return how many were transferred."""
         self._replies, left = replies, allowance
         try:
             while left and self._outbox:
@@ -174,7 +174,7 @@ class _Peer:
             self._outbox += [header(len(request)), memoryview(request)]
 
     def _parse(self):
-        """Yield how many bytes come next, and take them."""
+        """A generator that parses ZMTP: it yields a number of bytes, and is sent those bytes."""
         yield len(GREETING)
         while True:
             (flags,) = yield 1

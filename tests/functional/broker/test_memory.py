@@ -1,4 +1,4 @@
-"""The broker and a worker's link, in processes that the system refuses more memory."""
+"""The broker and a `WorkerLink`, in processes whose allocations fail at an address-space limit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ import zmq
 MIB = 1 << 20
 FAILED = "Some exception handling minion payload"
 
-#: Its arguments are a role, a folder, and how many more bytes it may map (0 for any number).
+#: A script. Its arguments are ``broker`` or ``worker``, a folder for the sockets, and how many more
+#: bytes it may map (0 for no limit).
 PROCESS = """
 import functools, resource, select, sys, time, types
 import msgpack
@@ -96,7 +97,7 @@ def test_a_worker_answers_a_request_that_it_has_no_memory_for(folder: Path, size
 
 
 def test_the_broker_refuses_what_it_has_no_memory_for(folder: Path) -> None:
-    # That is more than the heap of 64 MiB which glibc may have mapped for another thread.
+    # Larger than the 64 MiB heap that glibc may have mapped already for another thread.
     size = 128 * MIB
     with _master(folder, broker_spare=8 * MIB) as ask:
         assert "no memory" in ask(size)["error"]

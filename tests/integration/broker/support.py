@@ -20,11 +20,14 @@ TTL = 600
 HAS_POOLS = hasattr(salt.transport.zeromq.RequestServer, "zmq_device_pooled")
 
 
-def queue_up(fleet, *requests, **options):
-    """Return a socket whose requests the broker has read: it answers garbage itself, in order."""
-    asker = fleet.send(*requests, b"\xc1", **options)
-    assert receive(asker) == {"msg": "bad load"}
-    return asker
+def enqueue(fleet, *requests, **options):
+    """Send `requests` on a new socket, and return it once the broker has queued them.
+
+    They are followed by a byte of garbage, which the broker answers itself after it has read them.
+    """
+    client = fleet.send(*requests, b"\xc1", **options)
+    assert receive(client) == {"msg": "bad load"}
+    return client
 
 
 def peers(master):
@@ -32,17 +35,18 @@ def peers(master):
     return {each.raddr for each in connections if each.raddr}
 
 
-def ask_and_leave(master, fleet, *requests, **options):
+def send_and_disconnect(master, fleet, *requests, **options):
+    """Queue `requests`, and return once the broker has closed their connection."""
     before = peers(master)
-    asker = queue_up(fleet, *requests, **options)
+    client = enqueue(fleet, *requests, **options)
     (address,) = peers(master) - before
-    asker.close(linger=0)
-    wait_for(lambda: address not in peers(master), "the broker to see the asker go")
+    client.close(linger=0)
+    wait_for(lambda: address not in peers(master), "the broker to see the client go")
 
 
 @contextlib.contextmanager
 def frozen_worker(master, member):
-    """Stop the worker that answered last, which gets the next request."""
+    """Suspend the worker that replied last, which is the one that gets the next request."""
     name = f"frozen-{len(master.renders())}"
     member.fleet.ask(member.pillar_request(name=name))
     worker = psutil.Process(master.renders(name)[0][2])
@@ -55,16 +59,16 @@ def frozen_worker(master, member):
             worker.resume()
 
 
-def settle(master, member):
-    """Wait until no worker has an answer on its way, so that none gets ahead of a frozen one."""
-    with stuck_workers(master, member, WORKERS) as (askers, _):
+def wait_for_idle_workers(master, member):
+    """Wait until every worker has replied, so that none is picked ahead of a frozen worker."""
+    with stuck_workers(master, member, WORKERS) as (clients, _):
         pass
-    for asker in askers:
-        receive(asker)
+    for client in clients:
+        receive(client)
 
 
 def spool_files(process):
-    """Return the folder of each file without a name that `process` has open."""
+    """Return the folder of each unlinked file that `process` has open."""
     folders = []
     for descriptor in os.scandir(f"/proc/{process.pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
@@ -82,7 +86,7 @@ def log_entries(master):
     return len(re.findall(r"^\d{4}-", master.log(), re.MULTILINE))
 
 
-def dial(master):
+def connect_tcp(master):
     return socket.create_connection((master.config["interface"], master.config["ret_port"]), 90)
 
 
@@ -99,7 +103,7 @@ def is_served(member):
 
 
 def events_of(events, tag, count):
-    """Return their data in the order in which workers fired them, which the bus may not keep."""
+    """Return the data of `count` events in the order of firing, which the bus may not keep."""
     wait_for(lambda: len(events.seen(tag)) >= count, f"{count} events")
     fired = sorted((data for _, data in events.seen(tag)), key=lambda data: data["_stamp"])
     return [data["data"] for data in fired]

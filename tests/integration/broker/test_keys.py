@@ -7,15 +7,15 @@ import salt.crypt
 import salt.payload
 
 from saltext.hotpath._broker import queue
-from tests.integration.broker.support import WORKERS, ask_and_leave, is_served, queue_up
+from tests.integration.broker.support import WORKERS, enqueue, is_served, send_and_disconnect
 from tests.support.edited_salt import EditedSalt
 from tests.support.fleet import Fleet, PillarMaster, receive, stuck_workers
 from tests.support.monitoring import findings, status
 from tests.support.waiting import wait_for
 
-ALARM = "that a worker accepted"
+WARNING = "that a worker accepted"
 
-#: While the file exists, Salt's cipher cannot be made in the broker's process.
+#: While the file at `path` exists, Salt's cipher cannot be created in the broker's process.
 BREAK = """
 import salt.crypt, sys
 stock = salt.crypt.Crypticle.__init__
@@ -28,7 +28,7 @@ salt.crypt.Crypticle.__init__ = init
 
 
 def next_statistics(master, member):
-    """Return the broker's status once it tells of all that has happened so far."""
+    """Return the broker's status once it includes everything that has happened so far."""
     for _ in range(2):
         before = wait_for(lambda: status(master).get("broker"), "the status")["requests_total"]
         member.fleet.ask(member.sign_in_request())
@@ -36,40 +36,40 @@ def next_statistics(master, member):
     return status(master)["broker"]
 
 
-def test_only_a_fault_of_the_broker_raises_the_alarm(scratch):
-    fault = scratch / "fault"
+def test_only_a_read_failure_of_the_broker_itself_is_reported(scratch):
+    break_flag = scratch / "fault"
     edited = EditedSalt(scratch / "salt")
-    edited.at_start(BREAK.format(path=str(fault)))
+    edited.at_start(BREAK.format(path=str(break_flag)))
     config = {"hotpath": ["request_broker"], "minimum_auth_version": 2, "loop_interval": 1}
     master = PillarMaster(scratch / "m", env=edited.env, **config)
     with master, Fleet(scratch / "f", master) as fleet:
         web = fleet.sign_in("web")
-        fault.touch()
+        break_flag.touch()
         for load in (b"", os.urandom(96), os.urandom(100_000), {"cmd": "_pillar"}):
             for version, name in [(2, "web"), (3, "web"), (3, "nobody"), (3, "../web")]:
                 garbage = {"enc": "aes", "version": version, "id": name, "load": load}
                 fleet.ask(salt.payload.dumps(garbage))
         fleet.ask(fleet.clear({"cmd": "unknown"}))
         assert next_statistics(master, web)["unread_total"] == 0
-        assert ALARM not in master.log()
+        assert WARNING not in master.log()
 
         assert all(is_served(web) for _ in range(5))
         broker = next_statistics(master, web)
         assert broker["unread_total"] == 5
         assert "TypeError: a new argument is missing" in broker["unread_cause"]
-        wait_for(lambda: ALARM in master.log(), "the warning")
-        assert master.log().count(ALARM) < 5
+        wait_for(lambda: WARNING in master.log(), "the warning")
+        assert master.log().count(WARNING) < 5
         assert broker["unread_cause"] in master.log()
         (finding,) = findings(master.opts, "broker_cannot_read")
         assert broker["unread_cause"] in finding["message"]
 
-        fault.unlink()
+        break_flag.unlink()
         assert is_served(web)
         assert next_statistics(master, web)["unread_cause"] is None
         assert not findings(master.opts, "broker_cannot_read")
 
 
-def test_a_worker_that_still_has_a_rotated_key_raises_no_alarm(scratch):
+def test_a_worker_that_still_has_a_rotated_key_causes_no_warning(scratch):
     config = {"hotpath": ["request_broker"], "minimum_auth_version": 2, "loop_interval": 1}
     with PillarMaster(scratch / "m", **config) as master, Fleet(scratch / "f", master) as fleet:
         old, new = fleet.sign_in("old"), fleet.sign_in("new")
@@ -82,11 +82,11 @@ def test_a_worker_that_still_has_a_rotated_key_raises_no_alarm(scratch):
                 dropfile.chmod(0o400)
                 dropfile.rename(master.root / "cache" / ".dfn")
                 wait_for(lambda: not (master.root / "cache" / ".dfn").exists(), "the rotation")
-                # The broker checks a large request with the current key only.
-                asker = queue_up(fleet, old.pillar_request(padding="x" * 100_000))
-            assert old.read_pillar(receive(asker)) == {"for": "old"}
+                # The broker verifies a large request only with the current key.
+                client = enqueue(fleet, old.pillar_request(padding="x" * 100_000))
+            assert old.read_pillar(receive(client)) == {"for": "old"}
         assert next_statistics(master, new)["unread_total"] == 0
-        assert ALARM not in master.log()
+        assert WARNING not in master.log()
 
 
 def test_the_shared_key_does_not_stand_in_for_a_missing_session_key(master, fleet, web, db):
@@ -95,11 +95,11 @@ def test_the_shared_key_does_not_stand_in_for_a_missing_session_key(master, flee
     forged = {"enc": "aes", "version": 3, "id": "absent", "load": shared.dumps(load)}
     before = next_statistics(master, db)["records_refused_total"]
     with stuck_workers(master, db, WORKERS):
-        ask_and_leave(master, fleet, salt.payload.dumps(forged))
+        send_and_disconnect(master, fleet, salt.payload.dumps(forged))
     assert next_statistics(master, db)["records_refused_total"] == before
 
 
-def test_no_pillar_is_kept_if_keys_are_not_files(master):
+def test_no_pillar_is_cached_if_keys_are_not_files(master):
     opts = {**master.opts, "keys.cache_driver": "localfs_key"}
     assert queue._settings(opts, None).keep_pillars_ms > 0
     assert queue._settings({**opts, "keys.cache_driver": "mmap_key"}, None).keep_pillars_ms == 0

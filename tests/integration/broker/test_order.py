@@ -2,7 +2,13 @@
 
 import pytest
 
-from tests.integration.broker.support import events_of, frozen_worker, is_served, queue_up, settle
+from tests.integration.broker.support import (
+    enqueue,
+    events_of,
+    frozen_worker,
+    is_served,
+    wait_for_idle_workers,
+)
 from tests.support.fleet import receive
 from tests.support.slow_peers import return_request
 from tests.support.waiting import wait_for
@@ -15,7 +21,8 @@ def upload(member, name, data, at):
 def test_writes_on_one_connection_keep_their_order(master, fleet, web, db):
     senders = [web, db] * 50
     with master.events() as events:
-        fleet.send(*(it.event_request("ordered", number) for number, it in enumerate(senders)))
+        requests = (member.event_request("ordered", index) for index, member in enumerate(senders))
+        fleet.send(*requests)
         assert events_of(events, "ordered", 100) == list(range(100))
 
 
@@ -26,32 +33,32 @@ def test_a_minions_events_keep_their_order_whatever_their_size(
     monkeypatch.setattr(web, "version", 2 if oldest_protocol else web.version)
     tag = f"large-{oldest_protocol}"
     large = web.request("_minion_event", padding="x" * (5 << 20), tag=tag, data=1)
-    settle(master, db)
+    wait_for_idle_workers(master, db)
     with master.events() as events:
         with frozen_worker(master, web):
             for event in (large, web.event_request(tag, 2)):
-                queue_up(fleet, event)
+                enqueue(fleet, event)
             assert is_served(web)
         assert events_of(events, tag, 2) == [1, 2]
 
 
 def test_one_files_chunks_keep_their_order_and_other_files_pass(master, fleet, web, db):
     chunks = ["a" * 300_000, "b"]
-    settle(master, db)
+    wait_for_idle_workers(master, db)
     with frozen_worker(master, web):
-        askers = [queue_up(fleet, upload(web, "one", chunks[0], 0))]
-        askers += [queue_up(fleet, upload(web, "one", chunks[1], len(chunks[0])))]
+        clients = [enqueue(fleet, upload(web, "one", chunks[0], 0))]
+        clients += [enqueue(fleet, upload(web, "one", chunks[1], len(chunks[0])))]
         assert web.read(fleet.ask(upload(web, "other", "c", 0))) is True
-    assert [web.read(receive(asker)) for asker in askers] == [True, True]
+    assert [web.read(receive(client)) for client in clients] == [True, True]
     assert (master.root / "cache/minions/web/files/one").read_text() == "".join(chunks)
 
 
 @pytest.mark.parametrize("size", [10, 5 << 20])
 def test_a_minions_returns_run_side_by_side(master, fleet, web, db, size):
     passed = master.log().count("pass one that has been running")
-    settle(master, db)
+    wait_for_idle_workers(master, db)
     with frozen_worker(master, web):
-        hanging = queue_up(fleet, return_request(web, 10))
+        hanging = enqueue(fleet, return_request(web, 10))
         syndic = web.request("_syndic_return", load=[])
         for request in (return_request(web, size), syndic, web.event_request("beside", 1)):
             assert isinstance(fleet.ask(request), bytes)
@@ -60,7 +67,7 @@ def test_a_minions_returns_run_side_by_side(master, fleet, web, db, size):
 
 
 def test_nothing_waits_for_ever_behind_a_write_that_hangs(master, fleet, web, db):
-    settle(master, db)
+    wait_for_idle_workers(master, db)
     with master.events() as events:
         with frozen_worker(master, web):
             fleet.send(*(web.event_request("passed", number) for number in range(3)))

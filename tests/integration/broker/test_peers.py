@@ -1,4 +1,4 @@
-"""Connections: what ZeroMQ promises them, and what a bad one can cost."""
+"""Connections: the ZeroMQ semantics that clients rely on, and what a bad client can cost."""
 
 import re
 
@@ -11,12 +11,12 @@ from salt.exceptions import SaltClientError
 from tests.integration.broker.support import (
     MEMORY_MB,
     WORKERS,
-    ask_and_leave,
-    dial,
+    connect_tcp,
+    enqueue,
     is_served,
     log_entries,
-    queue_up,
     read_to_the_end,
+    send_and_disconnect,
 )
 from tests.support.fleet import PROBE_HASH, Member, receive, stuck_workers
 from tests.support.requests import Loop, attempt
@@ -26,11 +26,13 @@ from tests.support.waiting import wait_for
 
 def test_a_later_connection_takes_over_an_identity(master, fleet, web, db):
     with stuck_workers(master, db, WORKERS):
-        ask_and_leave(master, fleet, web.request("_mine_get", tgt="x", fun="y"), identity=b"same")
-        heir = fleet.connect(identity=b"same", immediate=True)
-        assert heir.poll(90_000, zmq.POLLOUT)
-        queue_up(fleet)
-    assert web.read(receive(heir)) == {}
+        send_and_disconnect(
+            master, fleet, web.request("_mine_get", tgt="x", fun="y"), identity=b"same"
+        )
+        successor = fleet.connect(identity=b"same", immediate=True)
+        assert successor.poll(90_000, zmq.POLLOUT)
+        enqueue(fleet)
+    assert web.read(receive(successor)) == {}
     rival = fleet.send(web.cheap_request(), identity=b"same")
     assert web.read(receive(rival)) == PROBE_HASH
 
@@ -38,19 +40,19 @@ def test_a_later_connection_takes_over_an_identity(master, fleet, web, db):
 def test_a_connection_that_was_taken_over_gets_only_what_it_asks_for_later(master, fleet, web, db):
     with stuck_workers(master, db, WORKERS):
         earlier = [web.pillar_request(name="taken"), web.event_request("taken over", 1)]
-        first = queue_up(fleet, *earlier, identity=b"twice")
-        heir = queue_up(fleet, web.event_request("taken over", 2), identity=b"twice")
-    assert isinstance(receive(heir), bytes)
+        first = enqueue(fleet, *earlier, identity=b"twice")
+        successor = enqueue(fleet, web.event_request("taken over", 2), identity=b"twice")
+    assert isinstance(receive(successor), bytes)
     first.send_multipart([b"", web.cheap_request()])
     assert web.read(receive(first)) == PROBE_HASH
     assert master.renders("taken") == []
 
 
 def test_envelopes_and_heartbeats_of_libzmq_peers(fleet, web):
-    asker = fleet.connect(zmq.REQ, req_correlate=True, heartbeat_ivl=10, heartbeat_timeout=60_000)
+    client = fleet.connect(zmq.REQ, req_correlate=True, heartbeat_ivl=10, heartbeat_timeout=60_000)
     for _ in range(20):
-        asker.send(web.cheap_request())
-        assert web.read(receive(asker)) == PROBE_HASH
+        client.send(web.cheap_request())
+        assert web.read(receive(client)) == PROBE_HASH
 
 
 def test_a_libzmq_worker_is_served_too(master, fleet, db):
@@ -59,10 +61,10 @@ def test_a_libzmq_worker_is_served_too(master, fleet, db):
     with stuck_workers(master, db, WORKERS), fleet.context.socket(zmq.REP) as worker:
         worker.rcvtimeo = 90_000
         worker.connect(f"ipc://{path}")
-        asker = fleet.send(request)
+        client = fleet.send(request)
         assert worker.recv() == request
         worker.send(salt.payload.dumps("pong"))
-        assert receive(asker) == "pong"
+        assert receive(client) == "pong"
 
 
 def test_a_bad_peer_costs_its_own_connection_and_few_log_lines(master, fleet, web):
@@ -70,10 +72,10 @@ def test_a_bad_peer_costs_its_own_connection_and_few_log_lines(master, fleet, we
     descriptors, lines = queue.num_fds(), log_entries(master)
     for _ in range(100):
         for bad in (b"GET / HTTP/1.1\r\n", GREETING + bytes(9), HANDSHAKE + header(1 << 40)):
-            with dial(master) as connection:
+            with connect_tcp(master) as connection:
                 connection.sendall(bad)
                 read_to_the_end(connection)
-        with dial(master) as connection:
+        with connect_tcp(master) as connection:
             connection.sendall(GREETING[:20])
         assert fleet.ask(b"\x92") == {"msg": "bad load"}
     assert is_served(web)
@@ -82,7 +84,7 @@ def test_a_bad_peer_costs_its_own_connection_and_few_log_lines(master, fleet, we
     wait_for(lambda: "it does not speak ZMTP 3" in master.log(), "the warning")
 
 
-def test_a_request_that_is_too_large_is_told_so(master, fleet):
+def test_an_oversized_request_gets_an_error_that_names_the_limit(master, fleet):
     load = {"enc": "clear", "load": {"cmd": "ping", "padding": "x" * (MEMORY_MB << 19)}}
     cause = f"the limit is {MEMORY_MB << 19}, half of hotpath_broker_memory_mb"
     assert cause in fleet.ask(salt.payload.dumps(load))["error"]
@@ -93,13 +95,13 @@ def test_a_request_that_is_too_large_is_told_so(master, fleet):
     assert type(error) is SaltClientError
     assert cause in str(error)
     wait_for(lambda: cause in master.log(), "the warning")
-    with dial(master) as bluffer:
-        bluffer.sendall(HANDSHAKE + header(1 << 30))
-        assert cause.encode() in read_to_the_end(bluffer)
+    with connect_tcp(master) as announcer:
+        announcer.sendall(HANDSHAKE + header(1 << 30))
+        assert cause.encode() in read_to_the_end(announcer)
 
 
-def test_nonsense_is_answered_and_costs_no_worker_and_few_log_entries(master, fleet, web):
-    nonsense = [
+def test_malformed_requests_are_answered_and_cost_no_worker_and_few_log_entries(master, fleet, web):
+    malformed = [
         [1],
         {"enc": "aes", "load": "text"},
         {"enc": "clear", "load": {"cmd": "unheard_of"}, "version": fleet.version},
@@ -108,8 +110,8 @@ def test_nonsense_is_answered_and_costs_no_worker_and_few_log_entries(master, fl
         {"date": msgpack.ExtType(78, b"never")},
     ]
     before = log_entries(master)
-    asker = fleet.send(*map(salt.payload.dumps, nonsense * 50))
-    assert "bad load" in [receive(asker) for _ in nonsense * 50]
+    client = fleet.send(*map(salt.payload.dumps, malformed * 50))
+    assert "bad load" in [receive(client) for _ in malformed * 50]
     assert 0 < log_entries(master) - before < 100
     assert is_served(web)
 
@@ -119,10 +121,10 @@ def test_a_flood_of_failures_is_counted_and_hides_no_other_kind(master, fleet):
     flood = [fleet.clear({"cmd": "publish", "key": "wrong", **job})] * 100
     flood += [Member(fleet, f"../{number}").sign_in_request() for number in range(100)]
     before = log_entries(master)
-    asker = fleet.connect()
+    client = fleet.connect()
     for request in flood:
-        asker.send_multipart([b"", request])
-        receive(asker)
+        client.send_multipart([b"", request])
+        receive(client)
     impostor = {**fleet.auth.minion_sign_in_payload(), "id": "web"}
     impostor["pub"] = (master.root / "pki" / "master.pub").read_text()
     fleet.ask(fleet.clear(impostor))

@@ -1,4 +1,4 @@
-"""The bounds on memory and on disk, and what someone who has not signed in can do to them."""
+"""The limits on memory and disk, and how far a client that has not signed in can push them."""
 
 import contextlib
 import os
@@ -10,10 +10,10 @@ from tests.integration.broker.support import (
     DISK_MB,
     MEMORY_MB,
     WORKERS,
-    dial,
+    connect_tcp,
+    enqueue,
     events_of,
     is_served,
-    queue_up,
     read_to_the_end,
     spool_files,
 )
@@ -23,7 +23,7 @@ from tests.support.waiting import wait_for
 
 
 def private_memory(process):
-    """Leave out the libraries' pages, which a process maps as it first runs their code."""
+    """Return the resident bytes without the libraries' pages, which are mapped on first use."""
     memory = process.memory_info()
     return memory.rss - memory.shared
 
@@ -37,15 +37,15 @@ def test_a_backlog_goes_to_disk_then_meets_back_pressure_and_none_is_lost(master
     ]
     with master.events() as events:
         with stuck_workers(master, db, WORKERS):
-            asker = fleet.send(*writes)
+            client = fleet.send(*writes)
             for warning in ("is out of memory", f"the {DISK_MB} MiB of hotpath_broker_disk_mb"):
                 wait_for(lambda warning=warning: warning in master.log(), "the bounds' warnings")
             small = fleet.send(db.cheap_request())
-            queue_up(fleet)
+            enqueue(fleet)
             assert private_memory(queue) - before < MEMORY_MB << 20
             assert spool_files(queue) == [master.root / "cache"]
         assert db.read(receive(small)) == PROBE_HASH
-        assert all(isinstance(receive(asker), bytes) for _ in writes)
+        assert all(isinstance(receive(client), bytes) for _ in writes)
         assert events_of(events, "bulk", count) == list(range(count))
     wait_for(lambda: not spool_files(queue), "the disk space to return")
     wait_for(lambda: private_memory(queue) - before < 5 << 20, "the memory to return")
@@ -53,23 +53,23 @@ def test_a_backlog_goes_to_disk_then_meets_back_pressure_and_none_is_lost(master
 
 def test_announcing_a_request_takes_nothing_from_others(master, fleet, web):
     with contextlib.ExitStack() as stack:
-        announcers = [stack.enter_context(dial(master)) for _ in range(50)]
+        announcers = [stack.enter_context(connect_tcp(master)) for _ in range(50)]
         for announcer in announcers:
             announcer.sendall(HANDSHAKE + header(MEMORY_MB << 19) + bytes(20_000))
-        queue_up(fleet)
+        enqueue(fleet)
         assert isinstance(fleet.ask(return_request(web, 6_000_000)), bytes)
-        # None has been closed to make room.
+        # No connection has been closed to free memory.
         for announcer in announcers:
             announcer.setblocking(False)
             with pytest.raises(BlockingIOError):
                 read_to_the_end(announcer)
 
 
-def test_stalled_uploads_that_fill_the_disk_and_the_memory_give_way(master, fleet, web):
+def test_stalled_uploads_that_fill_the_disk_and_the_memory_are_evicted(master, fleet, web):
     size = MEMORY_MB << 19
     with contextlib.ExitStack() as stack:
         for _ in range(DISK_MB // 4 + 2):
-            stalled = stack.enter_context(dial(master))
+            stalled = stack.enter_context(connect_tcp(master))
             stalled.sendall(HANDSHAKE + header(size) + bytes(size // 2))
             assert is_served(web)
         assert isinstance(fleet.ask(return_request(web, size - 10_000)), bytes)
@@ -88,8 +88,8 @@ def test_a_client_gets_all_its_replies_however_late_it_reads_them(master, fleet,
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_a_strangers_large_request_is_never_held_whole(master, fleet, version):
-    """Decrypting it in one go would take three copies of it, and make everyone wait meanwhile."""
+def test_a_large_forged_request_is_never_held_whole(master, fleet, version):
+    """Decrypting it in one step would take three copies of it, and make all other peers wait."""
     queue, size = master.queue_process(), (MEMORY_MB << 19) - 1024
     request = {"enc": "aes", "load": bytes(size), "version": version, "id": "web"}
     with peak_growth(queue) as growth:
@@ -97,11 +97,11 @@ def test_a_strangers_large_request_is_never_held_whole(master, fleet, version):
     assert growth() < 1.5 * size
 
 
-def test_strangers_large_requests_cannot_fill_the_queue(master, fleet, web, db):
+def test_large_forged_requests_cannot_fill_the_queue(master, fleet, web, db):
     forged = salt.payload.dumps({"enc": "aes", "load": bytes(1 << 20), "version": 2})
     with stuck_workers(master, db, WORKERS):
-        stranger = fleet.send(*[forged] * 10)
+        unverified = fleet.send(*[forged] * 10)
         # No worker is free, so the broker itself has answered.
-        assert [receive(stranger) for _ in range(7)] == ["bad load"] * 7
+        assert [receive(unverified) for _ in range(7)] == ["bad load"] * 7
     assert is_served(web)
     wait_for(lambda: "have not signed in wait already" in master.log(), "the warning")

@@ -1,6 +1,6 @@
-"""Slow peers that move more than the memory setting, with and without disk space.
+"""Slow peers that transfer more than the memory limit, with and without disk space.
 
-``tests/bench/slow_peers.py`` has the full sizes, and the times.
+``tests/bench/slow_peers.py`` runs this at full size, and measures the times.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ def slow_peers_cost_only_themselves(master, healthy, slow, is_under_way):
 
 @contextlib.contextmanager
 def nearly_full(folder):
-    """Leave room for Salt's job cache, which is less than the broker leaves free."""
+    """Fill the file system until the broker stops using it, leaving room for Salt's job cache."""
     usage = shutil.disk_usage(folder)
     with (folder / "filler").open("wb") as filler:
         os.posix_fallocate(filler.fileno(), 0, usage.free - usage.total // 11)
@@ -97,7 +97,9 @@ def main(scratch):
             slow_peers_cost_only_themselves(master, healthy, slow, all_are_on_disk_in(fallback))
             wait_for(lambda: f"{cachedir}: its file system is nearly" in master.log(), "a warning")
             subprocess.run(["mount", "-o", "remount,ro", fallback], check=True)
-            slow_peers_cost_only_themselves(master, healthy, slow, lambda it: it.downloading >= 3)
+            slow_peers_cost_only_themselves(
+                master, healthy, slow, lambda peers: peers.downloading >= 3
+            )
 
 
 def test_slow_peers_cost_only_themselves_whatever_disk_space_there_is(scratch):

@@ -1,4 +1,4 @@
-"""The less usual of stock's options, all on one master."""
+"""Salt's less common options, all on one master."""
 
 import contextlib
 import signal
@@ -10,11 +10,11 @@ import psutil
 from tests.integration.broker.support import (
     HAS_POOLS,
     TTL,
-    ask_and_leave,
-    dial,
+    connect_tcp,
+    enqueue,
     is_served,
-    queue_up,
     read_to_the_end,
+    send_and_disconnect,
 )
 from tests.support.fleet import Fleet, PillarMaster, receive, stuck_workers
 from tests.support.ports import free_port
@@ -66,17 +66,17 @@ def test_ipv6_tcp_workers_pools_heartbeats_rotation_and_sigterm(scratch):
     }
     with PillarMaster(scratch / "m", **config) as master, Fleet(scratch / "f", master) as fleet:
         web = fleet.sign_in("web")
-        with stuck_workers(master, web, 1) as ([asker], [pid]):
+        with stuck_workers(master, web, 1) as ([client], [pid]):
             assert is_served(web)
-            with dial(master) as silent:
+            with connect_tcp(master) as silent:
                 silent.sendall(HANDSHAKE)
                 assert b"\x04PING" in read_to_the_end(silent)
-        assert web.read_pillar(receive(asker)) == {"for": "web"}
+        assert web.read_pillar(receive(client)) == {"for": "web"}
         if HAS_POOLS:
             with stuck_workers(master, web, 1):
-                asker = queue_up(fleet, web.pillar_request(name="pooled"))
+                client = enqueue(fleet, web.pillar_request(name="pooled"))
                 assert is_served(web)
-            receive(asker)
+            receive(client)
             assert master.renders("pooled") == [("web", "pooled", pid)]
 
         request = web.pillar_request()
@@ -92,15 +92,16 @@ def test_ipv6_tcp_workers_pools_heartbeats_rotation_and_sigterm(scratch):
         stale = web.cheap_request()
         wait_for(lambda: fleet.ask(stale) == "bad load", "the old key to go", interval=1.5)
 
-        # So a record under that key is lost if its sender has left, but not in silence.
+        # So a write under the old key is lost if its sender has left, and the loss is logged.
         queue = master.queue_process()
         others = [process for process in master.processes() if process != queue]
         send_signal(others, signal.SIGSTOP)
-        ask_and_leave(master, fleet, web.event_request("stale", 1))
+        send_and_disconnect(master, fleet, web.event_request("stale", 1))
         send_signal(others, signal.SIGCONT)
         wait_for(lambda: "A key may have rotated" in master.log(), "the loss to be reported")
 
-        # Before the signal: Salt's own handler can re-enter itself, and log that.
+        # Check before sending the signal, because Salt's handler can re-enter itself and log a
+        # traceback.
         assert "saltext/hotpath/_broker" not in master.log()
         master.process.terminate()
         wait_for(lambda: has_ended(queue), "the broker to end")

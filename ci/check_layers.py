@@ -28,6 +28,7 @@ RUST_LAYERS: Layers = {
     "": (". python", "git", "lock request service watch", "msgpack sys"),
     "git": (".", "remote", "fetch", "net read", "cache", "config fs", "spec", "error"),
     "request": (".", "broker client"),
+    "request/broker": (".", "server", "net sched", "classify", "storage", "limits peer_id"),
 }
 PYTHON_LAYERS: Layers = {
     "": (

@@ -114,8 +114,8 @@ FIXED_LIMITS = [
     ("src/git/tree.rs", "MOST_ENTRIES"),
     ("src/git/tree.rs", "MOST_LINKS"),
     ("src/git/submodules.rs", "DEEPEST"),
-    ("src/request/broker/scan.rs", "MAX_SCANNED"),
-    ("src/request/broker/client.rs", "HANDSHAKE_TIMEOUT"),
+    ("src/request/broker/classify/scan.rs", "MAX_SCANNED"),
+    ("src/request/broker/server/client.rs", "HANDSHAKE_TIMEOUT"),
     ("src/python/codec/mod.rs", "MAX_DEPTH"),
 ]
 

@@ -372,7 +372,10 @@ def run_broker(
     warn: Callable[[str], None],
     report: Callable[[Statistics], None],
 ) -> None:
-    """Serve requests on this thread, until a signal's handler raises."""
+    """Run the broker's event loop on this thread, until a signal handler raises.
+
+    `warn` gets each warning to log. `report` gets the statistics about once a second.
+    """
 
 @final
 class WorkerLink:
@@ -381,13 +384,14 @@ class WorkerLink:
     def __new__(cls, address: Address) -> WorkerLink: ...
     def fileno(self) -> int: ...
     def receive(self) -> tuple[bytes, bool, float] | None:
-        """Return the next request once it has come.
+        """Return ``(request, is_signed_in, queued_for)``, or None until a whole request is there.
 
-        With it come whether its sender has a key, and the seconds to take off its age.
+        `queued_for` is the seconds in the queue that must not count towards the request's age.
+        `MemoryError` means that the request did not fit in memory, and has had an error reply.
         """
 
     def reply(self, body: bytes, is_rendered_pillar: bool) -> None:
-        """Answer the last request. The broker keeps a rendered pillar for a late retry."""
+        """Reply to the last request. The broker caches a rendered pillar for a late retry."""
 
 def encode_payload(value: object, use_bin_type: bool) -> Any:
     """Return what ``salt.payload.dumps`` would, or `NotImplemented`."""

@@ -22,6 +22,34 @@ def tornado(module: str) -> Any:
     return importlib.import_module(f"{package}.{module}")
 
 
+def request_server_uses_asyncio(server: Any) -> bool:
+    """Return whether a ``RequestServer`` handles a message in an ``async`` method."""
+    return inspect.iscoroutinefunction(server.handle_message)
+
+
+def has_session_keys() -> bool:
+    """Return whether the master gives each minion a session key of its own."""
+    import salt.channel.server
+
+    return hasattr(salt.channel.server.ReqServerChannel, "session_key")
+
+
+def can_derive_session_keys() -> bool:
+    """Return whether a cluster's masters can derive session keys instead of storing them."""
+    import salt.crypt
+
+    return hasattr(salt.crypt.Crypticle, "derive_session_key")
+
+
+def default_zmq_heartbeat() -> tuple[int, int]:
+    """Return stock's heartbeat interval and timeout in ms. The interval is 0 if it has none."""
+    import salt.transport.zeromq
+
+    stock = vars(salt.transport.zeromq)
+    interval = stock.get("_DEFAULT_ZMQ_HEARTBEAT_IVL", 0)
+    return interval, stock.get("_DEFAULT_ZMQ_HEARTBEAT_TIMEOUT", 30_000)
+
+
 def git_machine_id(provider: Any) -> str | None:
     """Return the id that a git provider writes into its locks, from 3006.9 and 3007.2 on."""
     return str(provider.mach_id) if hasattr(provider, "mach_id") else None

@@ -1,6 +1,7 @@
-"""Real Salt daemons on loopback, for the tests and the demo.
+"""Real Salt daemons on loopback, for the tests, the demo, the soak and the benchmarks.
 
-Each runs in a process group of its own, so that it can be frozen or killed with all its children.
+Each daemon runs in its own process group, so that one signal stops or kills it together with its
+children.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from tests.support.ports import free_port
 from tests.support.waiting import wait_for
 
 BIN = Path(sys.executable).parent
-#: Salt 3008 renamed it.
+#: Salt 3008 renamed `gen_keys` to `write_keys`.
 _write_keys = getattr(salt.crypt, "write_keys", salt.crypt.gen_keys)
 
 
@@ -38,9 +39,9 @@ class Node:
 
     role = None
     program = None
-    #: The folder of the Salt to run.
+    #: The folder with the programs of the Salt version to run.
     bin = BIN
-    #: Config that only saves work. Benchmarks leave it empty, to measure Salt as it comes.
+    #: Config that makes the tests faster. Benchmarks leave it empty, to measure Salt's defaults.
     shortcuts = MappingProxyType({})
 
     def __init__(self, root, config, env=None):
@@ -57,7 +58,7 @@ class Node:
                 "user": getpass.getuser(),
                 "cachedir": str(self.root / "cache"),
                 "pki_dir": str(self.root / "pki"),
-                "sock_dir": str(self.root / "s"),  # A socket's path has at most 107 bytes.
+                "sock_dir": str(self.root / "s"),  # A socket path has at most 107 bytes.
                 "log_file": str(self.log_file),
                 "log_level": "warning",
                 "log_level_logfile": "warning",
@@ -71,7 +72,7 @@ class Node:
         )
 
     def configure(self, **changes):
-        """Change the config file. A running daemon needs a restart to see it."""
+        """Change the config file. A running daemon must be restarted to see the change."""
         self.config.update(changes)
         (self.conf / self.role).write_text(yaml.safe_dump(self.config, sort_keys=False))
 
@@ -79,7 +80,7 @@ class Node:
         return [self.bin / self.program, "-c", self.conf]
 
     def spawn(self):
-        """Start the daemon and do not wait for it."""
+        """Start the daemon, without waiting until it is ready."""
         with (self.root / "console").open("a") as console:
             self.process = subprocess.Popen(
                 self.command(),
@@ -117,7 +118,8 @@ class Node:
     def stop(self):
         if self.process is None:
             return
-        # Jobs leave the process group. Frozen, the daemon starts none that we would miss.
+        # Jobs leave the process group, so they are killed one by one. SIGSTOP comes first, so that
+        # the daemon cannot start another job after its processes have been listed.
         self.signal(signal.SIGSTOP)
         family = self.processes()
         self.signal(signal.SIGKILL)
@@ -127,7 +129,7 @@ class Node:
         self.process.wait()
         self.process = None
         wait_for(lambda: not any(map(is_alive, family)), f"{self.program} to die")
-        # At its next start, Salt would take a process that nobody has reaped yet for a live one.
+        # At its next start, Salt would take the zombie that the pidfile names for a live daemon.
         for pidfile in self.root.glob(f"var/run/*{self.program}.pid"):
             pidfile.unlink()
 
@@ -147,7 +149,7 @@ class Node:
             return []
 
     def from_each_process(self, read):
-        """Return what `read` finds in each of `processes`, but for those that end meanwhile."""
+        """Return ``read(process)`` for each of the daemon's processes, skipping any that exit."""
         found = []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
@@ -158,7 +160,7 @@ class Node:
         return self.log_file.read_text(errors="replace") if self.log_file.exists() else ""
 
     def shell(self, program, *arguments):
-        """Run one of Salt's commands with this node's config, and return the ended process."""
+        """Run one of Salt's programs with this node's config, and return the `CompletedProcess`."""
         return subprocess.run(
             [self.bin / program, "-c", self.conf, *arguments],
             env=self.env,
@@ -169,7 +171,7 @@ class Node:
         )
 
     def cli(self, program, *arguments):
-        """Like `shell`, but return the parsed output."""
+        """Like `shell`, but return the output parsed as JSON."""
         done = self.shell(program, "--out=json", *arguments)
         try:
             return json.loads(done.stdout)
@@ -178,7 +180,11 @@ class Node:
 
 
 def is_alive(process):
-    """A process shows as a zombie while its other threads still hold its locks and ports."""
+    """Return whether a process still runs or holds resources.
+
+    A process shows as a zombie once its main thread has exited, although its other threads may
+    still hold its locks and ports.
+    """
     try:
         is_zombie = process.status() == psutil.STATUS_ZOMBIE
         return process.is_running() and not (is_zombie and process.num_threads() <= 1)
@@ -187,6 +193,8 @@ def is_alive(process):
 
 
 class Master(Node):
+    """A ``salt-master`` on free ports that accepts every minion's key."""
+
     role = "master"
     program = "salt-master"
 
@@ -201,7 +209,8 @@ class Master(Node):
             "ret_port": free_port(),
             "auto_accept": True,
             "worker_threads": 3,
-            # After 5 seconds, a client would publish its job again, or give up on the minions.
+            # With the default of 5 seconds, a client on a busy machine would publish its job again,
+            # or give up on the minions.
             "timeout": 60,
             "file_roots": {"base": [str(self.states)]},
             "pillar_roots": {"base": [str(self.pillar)]},
@@ -213,7 +222,7 @@ class Master(Node):
         return salt.config.master_config(str(self.conf / "master"))
 
     def is_ready(self):
-        """Whether a worker answers."""
+        """Return whether a worker answers a ping."""
         host = self.config["interface"]
         with zmq.Context() as context, context.socket(zmq.REQ) as probe:
             probe.linger = 0
@@ -226,7 +235,7 @@ class Master(Node):
         return self.cli("salt-run", *arguments)
 
     def ask(self, minion_id, function, *arguments, timeout=60, **keywords):
-        """Run a job on one minion. Return ``{minion_id: result}``, or nothing if none came."""
+        """Run a job on one minion. Return ``{minion_id: result}``, or ``{}`` if it is silent."""
         with salt.client.LocalClient(mopts=self.opts) as client:
             returns = client.cmd(
                 minion_id, function, arguments, kwarg=keywords, timeout=timeout, full_return=True
@@ -234,7 +243,7 @@ class Master(Node):
         return {key: value["ret"] for key, value in returns.items() if isinstance(value, dict)}
 
     def set_pillar(self, minion, pillar):
-        """Give `minion` its pillar, leaving that of others alone."""
+        """Set the pillar of `minion`, without changing other minions' pillars."""
         (self.pillar / "top.sls").write_text("base: {'*': [{ignore_missing: true}, {{ opts.id }}]}")
         (self.pillar / f"{minion.id}.sls").write_text(yaml.safe_dump(pillar))
 
@@ -243,6 +252,8 @@ class Master(Node):
 
 
 class Minion(Node):
+    """A ``salt-minion`` whose id is the name of its root folder, unless the config has one."""
+
     role = "minion"
     program = "salt-minion"
 
@@ -266,10 +277,10 @@ class Minion(Node):
         return salt.config.minion_config(str(self.conf / "minion"))
 
     def register_with(self, master):
-        """Have `master` trust this minion's key before the first sign-in.
+        """Put this minion's public key among the accepted keys of `master`, before any sign-in.
 
-        With ``auto_accept`` alone, a sign-in that overlaps the first one, as a retry can, may be
-        denied: its worker reads the key's file before the other worker has filled it.
+        With ``auto_accept`` alone, a retry that overlaps the first sign-in may be denied: one
+        worker reads the key file before the other has finished writing it.
         """
         own, accepted = self.root / "pki", master.root / "pki" / "minions"
         for folder in (own, accepted):
@@ -299,7 +310,7 @@ class Minion(Node):
 
     @property
     def loop_pid(self):
-        """The process that runs the minion. The one that we start only keeps it alive."""
+        """The pid that runs the minion's event loop. `self.process` is only its supervisor."""
         return int(Path(self.opts["pidfile"]).read_text())
 
     def bus(self):
@@ -311,6 +322,8 @@ class Minion(Node):
 
 
 class Proxy(Minion):
+    """A ``salt-proxy`` with Salt's dummy proxy module."""
+
     role = "proxy"
     program = "salt-proxy"
 

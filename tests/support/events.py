@@ -1,4 +1,4 @@
-"""Listening to a master's event bus."""
+"""Records the events on a master's event bus."""
 
 import socket
 import time
@@ -9,18 +9,18 @@ import salt.version
 
 from tests.support.waiting import wait_for
 
-#: Config for a master whose bus keeps the order of a minion's events. Each worker has a connection
-#: of its own to the bus, and a bus that has fallen behind reads them in any order.
+#: Config for a master whose event bus keeps a minion's events in order. Each worker has its own
+#: connection to the bus, and a bus that has fallen behind reads those connections in any order.
 ORDERED = {"worker_threads": 1}
 
 
 class Events:
-    """Records a master's event bus from now on."""
+    """Records a master's events from the moment of its creation."""
 
     def __init__(self, master):
         opts = master.opts
         if salt.version.__version_info__[0] == 3007:
-            self._bus = SteadyBus(opts["sock_dir"])
+            self._bus = PersistentListener(opts["sock_dir"])
         else:
             self._bus = salt.utils.event.get_master_event(opts, opts["sock_dir"], listen=True)
         self._events = []
@@ -43,8 +43,11 @@ class Events:
         return [(tag, data) for tag, data in self._events if tag.startswith(prefix)]
 
 
-class SteadyBus:
-    """For Salt 3007, whose own listener reconnects after each wait, and misses what comes then."""
+class PersistentListener:
+    """A listener for Salt 3007's event bus that stays connected.
+
+    Salt 3007's own listener reconnects after each wait, and misses the events in between.
+    """
 
     def __init__(self, sock_dir):
         self._path = f"{sock_dir}/master_event_pub.ipc"
@@ -71,7 +74,7 @@ class SteadyBus:
             except ConnectionError:
                 received = b""
             if not received:
-                # The master has gone, and may come back.
+                # The master has stopped. The next call reconnects if it is back.
                 self.destroy()
                 return None
             self._frames.feed(received)

@@ -1,4 +1,4 @@
-"""Runs a test of a fault with our part on, and on the stock Salt that has every fault."""
+"""Runs a test of a Salt fault with hotpath on and, as a control, on stock Salt 3006.6."""
 
 import pytest
 
@@ -6,5 +6,6 @@ from tests.support.requests import IS_3006_6
 
 _CASES = {"hotpath": True, "stock": False} if IS_3006_6 else {"hotpath": True}
 
-#: The stock case shows that the test can fail. It runs none of our code, so one Salt will do.
+#: The stock case proves that the test can fail. It runs none of our code, so it is enough to run it
+#: on 3006.6, the one version that has every fault.
 with_and_without_the_fault = pytest.mark.parametrize("hotpath", _CASES.values(), ids=list(_CASES))

@@ -1,4 +1,7 @@
-"""Many minions without daemons: they sign in to a real master, and send what Salt's would."""
+"""Simulated minions, which sign in to a real master and send the requests that Salt's would.
+
+They need no daemon, so one process can play thousands of them.
+"""
 
 import contextlib
 import hashlib
@@ -14,10 +17,12 @@ import zmq
 from tests.support.daemons import Master, Minion
 from tests.support.waiting import wait_for
 
+#: The content of the file ``salt://probe``, for `Member.cheap_request`.
 PROBE = b"A file whose hash is a cheap thing to ask for."
 PROBE_HASH = {"hsum": hashlib.sha256(PROBE).hexdigest(), "hash_type": "sha256"}
 
-#: A pillar that does what the minion's grains say, and notes each render in a file.
+#: An external pillar that logs each render to a file. The request's grains control it: it sleeps
+#: for ``seconds``, blocks while the file ``gate`` exists, and raises if ``fail`` is set.
 EXT_PILLAR = """
 import os, time
 
@@ -34,7 +39,7 @@ def ext_pillar(minion_id, pillar, renders):
 
 
 class PillarMaster(Master):
-    """A master with the pillar above."""
+    """A master that has `EXT_PILLAR` and serves the file ``salt://probe``."""
 
     def __init__(self, root, **config):
         modules = root / "modules"
@@ -47,23 +52,24 @@ class PillarMaster(Master):
         (self.states / "probe").write_bytes(PROBE)
 
     def renders(self, name=None):
-        """Return the minion, the ``name`` grain and the worker's pid of each render so far."""
+        """Return ``(minion id, name grain, worker pid)`` for each pillar render so far."""
         *lines, _unfinished = self._renders.read_text().split("\n")
         rows = [line.split() for line in lines]
         return [(row[0], row[1], int(row[2])) for row in rows if name in (None, row[1])]
 
     def queue_process(self):
-        """Return the process that listens on the request port, if there is one."""
+        """Return the process that listens on the request port, or None."""
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                for each in process.net_connections("tcp"):
-                    if each.status == "LISTEN" and each.laddr.port == self.config["ret_port"]:
+                for connection in process.net_connections("tcp"):
+                    is_listening = connection.status == "LISTEN"
+                    if is_listening and connection.laddr.port == self.config["ret_port"]:
                         return process
         return None
 
 
 class Fleet:
-    """The minions share one key pair and one ZeroMQ context."""
+    """What the simulated minions of one master share: a key pair and a ZeroMQ context."""
 
     def __init__(self, root, master, **config):
         host = master.config["interface"]
@@ -85,6 +91,7 @@ class Fleet:
         self.context.term()
 
     def hang_up(self):
+        """Close every connection that the fleet has opened."""
         while self._sockets:
             self._sockets.pop().close(linger=0)
 
@@ -104,10 +111,12 @@ class Fleet:
         return socket
 
     def ask(self, request):
+        """Send one request on a new connection, and return the deserialized reply."""
         with self.send(request) as socket:
             return receive(socket)
 
     def clear(self, load):
+        """Serialize `load` as an unencrypted request."""
         return salt.payload.dumps({"enc": "clear", "load": load, "version": self.version})
 
     def sign_in(self, minion_id):
@@ -121,6 +130,8 @@ def receive(socket):
 
 
 class Member:
+    """One simulated minion. It builds requests and decrypts replies; `Fleet` carries them."""
+
     def __init__(self, fleet, minion_id):
         self.fleet = fleet
         self.id = minion_id
@@ -131,6 +142,7 @@ class Member:
         return self.fleet.clear(self._sign_in)
 
     def accept(self, reply):
+        """Take the keys from the master's reply to the last `sign_in_request`."""
         self._keys = self.fleet.auth.handle_signin_response(self._sign_in, reply)
         assert isinstance(self._keys, dict), reply
 
@@ -171,7 +183,7 @@ class Member:
 
 @contextlib.contextmanager
 def stuck_workers(master, member, count):
-    """Hold `count` workers in pillars. Yield the sockets that asked, and the workers' pids."""
+    """Block `count` workers in pillar renders. Yield the clients' sockets and workers' pids."""
     name = uuid.uuid4().hex
     gate = master.root / name
     gate.touch()

@@ -1,19 +1,24 @@
-"""Ports that stay free until a daemon binds them, though other test runs go on beside this one."""
+"""Allocates ports that stay free until a daemon binds them, even beside other test processes.
+
+Each process reserves a block of ports by binding an abstract Unix socket that is named after the
+block. The kernel releases the name when the process exits.
+"""
 
 import contextlib
 import functools
 import itertools
 import socket
 
-#: Below the ports that the kernel gives out by itself, which start at 32768.
+#: The first port of each block. All lie below the kernel's ephemeral ports, which start at 32768.
 BLOCKS = range(10_000, 31_000, 1500)
-#: The start of a block is for Salt's worker pools, whose ports lie up to 1000 from a given one.
+#: The ports that are handed out, as offsets into a block. The first 1,000 are left for Salt's
+#: worker pools, whose ports lie up to 1,000 above a configured one.
 OFFSETS = range(1000, 1500)
 
 
 @functools.cache
 def _own_block():
-    """Return a socket whose name claims a block for this process, and the block's ports."""
+    """Reserve a block. Return the reserving descriptor, and an endless iterator over the ports."""
     claim = socket.socket(socket.AF_UNIX)
     for block in BLOCKS:
         with contextlib.suppress(OSError):

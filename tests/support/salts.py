@@ -1,4 +1,4 @@
-"""The other Salts under test, whose environments lie beside the one that runs the tests."""
+"""Finds the other Salt versions under test, whose environments lie beside the running one."""
 
 import sys
 from pathlib import Path

@@ -1,10 +1,10 @@
-"""Waiting on conditions."""
+"""Polling with a timeout, so that tests wait on conditions and not for fixed times."""
 
 import time
 
 
 def wait_for(condition, what, timeout=90, interval=0.02):
-    """Return the first true result of `condition`, or fail naming `what` was awaited."""
+    """Poll `condition` and return its first true result, or raise a TimeoutError naming `what`."""
     deadline = time.monotonic() + timeout
     while True:
         result = condition()

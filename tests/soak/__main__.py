@@ -1,4 +1,4 @@
-"""``make soak``: works a real site under random faults, and judges what came of it."""
+"""``make soak``: runs a real master and minions under load and random faults, and checks them."""
 
 import argparse
 import contextlib
@@ -20,8 +20,8 @@ from tests.soak.run import Run
 from tests.soak.site import Site
 from tests.support.slow_peers import in_small_buffer_network
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_MOST_FAILURES_SHOWN = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MAX_FAILURES_SHOWN = 10
 
 
 def main():
@@ -29,23 +29,23 @@ def main():
     if not options.is_isolated:
         _isolate()
     logging.disable()
-    for number in _STOPS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, _stop)
     title = f"Salt {salt.version.__version__}, {options.minutes:g} minutes, seed {options.seed}"
     folder = Path(tempfile.mkdtemp(prefix="hotpath-soak-"))
     print(f"{title}, in {folder}", flush=True)
-    is_kept = True
+    keep_folder = True
     try:
-        judged = verdicts.judge(_soak(folder, options))
-        _report(title, judged)
-        has_failed = any(it.failures for it in judged)
-        is_kept = has_failed or options.keep
+        results = verdicts.judge(_soak(folder, options))
+        _report(title, results)
+        has_failed = any(verdict.failures for verdict in results)
+        keep_folder = has_failed or options.keep
         return int(has_failed)
     except SystemExit:
-        is_kept = options.keep
+        keep_folder = options.keep
         raise
     finally:
-        if is_kept:
+        if keep_folder:
             print(f"\nThe journal and each daemon's log are in {folder}")
             _show_logs(folder)
         else:
@@ -68,55 +68,55 @@ def _options():
 
 
 def _isolate():
-    """Start again in namespaces where a disk can be mounted, and a slow link fills its buffers."""
-    again = [sys.executable, "-m", "tests.soak", "--is-isolated", *sys.argv[1:]]
-    command = in_small_buffer_network("unshare", "--mount", *again)
+    """Re-execute in new namespaces, to mount a small disk and to have small socket buffers."""
+    soak_command = [sys.executable, "-m", "tests.soak", "--is-isolated", *sys.argv[1:]]
+    command = in_small_buffer_network("unshare", "--mount", *soak_command)
     os.execvp(command[0], command)
 
 
 def _stop(*_):
-    """Unwinding is what ends the daemons."""
-    _ignore_stops()
+    """Handle a stop signal by raising SystemExit. The cleanup on the way out stops the daemons."""
+    _ignore_stop_signals()
     sys.exit("Stopped.")
 
 
-def _ignore_stops():
-    for number in _STOPS:
+def _ignore_stop_signals():
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def _soak(folder, options):
     began = time.monotonic()
 
-    def say(text):
+    def progress(text):
         minutes, seconds = divmod(int(time.monotonic() - began), 60)
         print(f"  {minutes:2}:{seconds:02}  {text}", flush=True)
 
     with contextlib.ExitStack() as cleanup:
         try:
             site = Site(folder, cleanup, hotpath=not options.stock)
-            Run(site, options.seed, options.minutes * 60, say).play()
+            Run(site, options.seed, options.minutes * 60, progress).play()
         finally:
-            _ignore_stops()
+            _ignore_stop_signals()
     return site.journal
 
 
-def _report(title, judged):
+def _report(title, results):
     print(f"\n| {title} | |\n|---|---|")
-    for verdict in judged:
+    for verdict in results:
         for name, figure in verdict.figures.items():
             print(f"| {name} | {figure} |")
     print()
-    for claim, _, failures in judged:
+    for claim, _, failures in results:
         print(f"{'FAILED' if failures else 'passed'}  {claim}")
-        for failure in failures[:_MOST_FAILURES_SHOWN]:
+        for failure in failures[:_MAX_FAILURES_SHOWN]:
             print(f"          {failure}")
-        if len(failures) > _MOST_FAILURES_SHOWN:
-            print(f"          and {len(failures) - _MOST_FAILURES_SHOWN:,} more")
+        if len(failures) > _MAX_FAILURES_SHOWN:
+            print(f"          and {len(failures) - _MAX_FAILURES_SHOWN:,} more")
 
 
 def _show_logs(folder):
-    """A CI machine's folders are soon gone."""
+    """Print the end of each daemon's log, because a CI machine does not keep the folder."""
     for log in sorted(folder.glob("*/log")):
         lines = log.read_text(errors="replace").splitlines()[-20:]
         print(f"\nThe end of {log}:", *(line[:200] for line in lines), sep="\n  ")

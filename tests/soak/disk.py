@@ -1,4 +1,4 @@
-"""A small filesystem that the soak can fill. It needs a mount namespace of the soak's own."""
+"""A small tmpfs that the soak can fill up. Mounting it needs the soak's own mount namespace."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ _SIZE = 256 << 20
 
 
 class SmallDisk:
-    """As a context manager, it is mounted at `folder`."""
+    """A context manager that mounts the tmpfs at `folder`."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -24,12 +24,13 @@ class SmallDisk:
         subprocess.run(["umount", "--lazy", self._folder], check=True)
 
     def fill(self):
-        """Take all the space that is free now."""
+        """Use up all the free space."""
         with self._filler.open("ab", buffering=0) as filler, contextlib.suppress(OSError):
             for _ in range(_SIZE >> 20):
                 filler.write(bytes(1 << 20))
 
     def free(self, size):
+        """Give `size` bytes back."""
         os.truncate(self._filler, self._filler.stat().st_size - size)
 
     def empty(self):

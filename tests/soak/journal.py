@@ -1,19 +1,19 @@
-"""The record of a run: one file, to which the soak and its daemons all append lines of JSON.
+"""The journal of a run: a JSON Lines file to which the soak and all its daemons append.
 
 | Kind | Written by | When |
 |---|---|---|
 | `change` | a workload | just before it changes a watched file |
 | `batch` | a minion | as it hands a tick's beacon events to Salt |
 | `event`, `job` | a worker | once a beacon event or a job's return is on the master's bus |
-| `rendering`, `pillar` | a worker | before and after it reads git's pillar |
+| `rendering`, `pillar` | a worker | before and after it compiles the git pillar |
 | `push` | a workload | after a commit |
 | `swap` | a workload | after a round of directory swaps |
-| `probe` | the soak | after a request beside slow links or a full disk |
+| `probe` | the soak | after a request made during slow links or a full disk |
 | `process` | a daemon | as it starts a long-lived child |
 | `fault` | the soak | once a fault is over |
 | `sample` | the soak | for each long-lived process, every two seconds |
 | `survivors` | the soak | at the end |
-| `trouble` | the soak | when a daemon did not look after itself |
+| `trouble` | the soak | when a daemon did not stop or recover in time |
 """
 
 import collections
@@ -27,7 +27,10 @@ from types import SimpleNamespace
 
 
 def write(path, kind, /, **fields):
-    """Append a record in one write, so that a kill cannot tear it. All share this clock."""
+    """Append a record, stamped with the monotonic clock that all processes share.
+
+    The record goes out in one write(2), so that a kill cannot leave half of it.
+    """
     line = json.dumps([kind, {"at": time.monotonic(), **fields}], default=repr) + "\n"
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
     try:
@@ -36,8 +39,8 @@ def write(path, kind, /, **fields):
         os.close(descriptor)
 
 
-def birth(pid):
-    """Return when the kernel started a process. That tells it from a later one with its pid."""
+def start_time(pid):
+    """Return a process's start time, which tells it from a later process with the same pid."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as stat:
         return stat.read().rpartition(")")[2].split()[19]
     return None
@@ -52,6 +55,8 @@ def versions_in(text):
 
 
 class Journal:
+    """Writes the journal, and reads it incrementally. A record's fields are its attributes."""
+
     def __init__(self, path):
         self.path = path
         path.touch()
@@ -70,6 +75,6 @@ class Journal:
                 if not line.endswith(b"\n"):
                     break
                 self._offset += len(line)
-                its_kind, fields = json.loads(line)
-                self._records[its_kind].append(SimpleNamespace(**fields))
+                record_kind, fields = json.loads(line)
+                self._records[record_kind].append(SimpleNamespace(**fields))
             return list(self._records[kind])

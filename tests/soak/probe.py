@@ -1,4 +1,4 @@
-"""A healthy minion without a daemon, which must be served during a fault."""
+"""A simulated minion on a healthy link, whose requests must be served during a fault."""
 
 import contextlib
 
@@ -12,12 +12,12 @@ class Probe:
         self._fleet, self._minion = fleet, fleet.sign_in("probe")
 
     def check(self):
-        """Ask for a pillar and for gitfs's files, and note what was not served."""
+        """Request a file of each gitfs remote and a pillar, and record which were served."""
         for name in GITFS:
-            self.note(f"{name}.txt", _succeeds(self._has_file, name))
-        self.note("a pillar", _succeeds(self._has_pillar))
+            self.record(f"{name}.txt", _succeeds(self._has_file, name))
+        self.record("a pillar", _succeeds(self._has_pillar))
 
-    def note(self, what, is_served):
+    def record(self, what, is_served):
         self._journal.write("probe", fault=self._fault, what=what, is_served=is_served)
 
     def _has_file(self, name):
@@ -25,14 +25,20 @@ class Probe:
         return self._minion.read(self._fleet.ask(request))["data"].startswith(f"{name}@")
 
     def _has_pillar(self):
-        """The journal judges its content. On a full disk, Salt fails once it has compiled it."""
-        known = len(self._journal["pillar"])
+        """Return whether the master compiled a pillar for the probe.
+
+        The reply is ignored, because on a full disk Salt fails after the compile.
+        `verdicts.pillars` checks the content from the journal.
+        """
+        earlier_count = len(self._journal["pillar"])
         self._fleet.ask(self._minion.pillar_request())
-        return any(it.minion == self._minion.id for it in self._journal["pillar"][known:])
+        return any(
+            pillar.minion == self._minion.id for pillar in self._journal["pillar"][earlier_count:]
+        )
 
 
 def _succeeds(ask, *arguments):
-    """A timeout raises, and so does reading the reply with which Salt reports an error."""
+    """Return False if `ask` raises, as it does on a timeout or on Salt's error reply."""
     with contextlib.suppress(Exception):
         return ask(*arguments)
     return False

@@ -1,73 +1,80 @@
-"""The course of one run."""
+"""The sequence of one run: start the site, inject faults under load, and check the recovery."""
 
 import contextlib
 import random
 import time
 
 from tests.soak import faults, gauges, verdicts, workloads
-from tests.soak.site import PATIENCE
+from tests.soak.site import RECOVERY_TIMEOUT
 from tests.support.daemons import is_alive
 from tests.support.waiting import wait_for
 
-_PROGRESS_SECONDS = 30
+_PROGRESS_INTERVAL = 30
 
 
 class Run:
-    def __init__(self, site, seed, seconds, say):
-        self._site, self._seed, self._seconds, self._say = site, seed, seconds, say
+    def __init__(self, site, seed, seconds, progress):
+        self._site, self._seed, self._seconds, self._progress = site, seed, seconds, progress
         self._journal = site.journal
         self._churns = {minion: workloads.Churn(site, minion) for minion in site.minions}
 
     def play(self):
-        """Leave in the journal all that the verdicts need."""
-        self._say("starting a master and its minions")
+        """Run the soak. Everything that the verdicts need ends up in the journal."""
+        self._progress("starting a master and its minions")
         self._site.start()
         with workloads.Background() as sampling:
             try:
-                self._prove_health()
-                sampling.follow(gauges.pauses(self._site))
+                self._check_recovery()
+                sampling.run(gauges.sample_forever(self._site))
                 with workloads.Background() as work:
                     workloads.start(self._site, self._churns, self._seed, work)
                     self._inject_faults(work)
-                self._prove_health()
-                self._rest()
+                self._check_recovery()
+                self._let_resources_settle()
             except TimeoutError as error:
                 self._journal.write("trouble", what=str(error))
-        survivors = [it for daemon in self._site.daemons for it in daemon.processes()]
-        self._journal.write("survivors", pids=[it.pid for it in survivors if is_alive(it)])
+        survivors = [process for daemon in self._site.daemons for process in daemon.processes()]
+        self._journal.write(
+            "survivors", pids=[process.pid for process in survivors if is_alive(process)]
+        )
 
     def _inject_faults(self, work):
-        began = self._reported = time.monotonic()
+        began = self._last_progress_at = time.monotonic()
         for number, fault in enumerate(faults.plan(random.Random(self._seed), self._seconds)):
-            # A slow machine leaves some out, and so keeps to the time.
-            if not fault.is_needed and time.monotonic() > began + fault.due + 2 * faults.SPACING:
+            # A machine that is behind schedule skips optional faults, to finish on time.
+            if (
+                not fault.is_required
+                and time.monotonic() > began + fault.due + 2 * faults.MEAN_INTERVAL
+            ):
                 continue
             self._idle_until(began + fault.due, work)
             if fault.kind is faults.restart_master:
-                # A restart would mend whatever the faults before it had wedged.
-                self._prove_health()
-            self._say(faults.inject(self._site, fault, random.Random(f"{self._seed} {number}")))
+                # Check first, because the restart would hide a hang that an earlier fault caused.
+                self._check_recovery()
+            self._progress(
+                faults.inject(self._site, fault, random.Random(f"{self._seed} {number}"))
+            )
         self._idle_until(began + self._seconds, work)
 
-    def _idle_until(self, moment, work):
+    def _idle_until(self, deadline, work):
         while True:
             work.check()
-            if time.monotonic() > self._reported + _PROGRESS_SECONDS:
-                self._reported = time.monotonic()
+            if time.monotonic() > self._last_progress_at + _PROGRESS_INTERVAL:
+                self._last_progress_at = time.monotonic()
                 kinds = ("change", "event", "push", "pillar", "job")
-                self._say(", ".join(f"{it} {len(self._journal[it]):,}" for it in kinds))
-            if time.monotonic() >= moment:
+                self._progress(", ".join(f"{kind} {len(self._journal[kind]):,}" for kind in kinds))
+            if time.monotonic() >= deadline:
                 return
             time.sleep(0.25)
 
-    def _prove_health(self):
-        """Wait until a new change of each minion has arrived, and each has applied new pushes."""
+    def _check_recovery(self):
+        """Wait until each minion has applied new pushes and delivered a new file change."""
         site = self._site
-        self._say("checking that everything is served")
+        self._progress("checking that everything is served")
         for name in site.remotes:
             workloads.push(site, name)
         versions = {name: remote.version for name, remote in site.remotes.items()}
-        probes = {minion: churn.touch() for minion, churn in self._churns.items()}
+        new_changes = {minion: churn.touch() for minion, churn in self._churns.items()}
 
         def has_applied(minion):
             return any(
@@ -84,15 +91,21 @@ class Run:
             return not behind
 
         def have_all_arrived():
-            # A probe can fall into an overflow, but the search after that finds it.
-            return all(churn.have_arrived([probes[it]]) for it, churn in self._churns.items())
+            # The change can be dropped in an overflow, but the rescan after it reports it.
+            return all(
+                churn.have_arrived([new_changes[minion]]) for minion, churn in self._churns.items()
+            )
 
-        # No update is due sooner, so a highstate would be wasted.
+        # The master needs this long to fetch the pushes. An earlier highstate would be wasted.
         time.sleep(4)
-        wait_for(have_all_applied, "every minion to apply the last pushes", PATIENCE, interval=3)
-        wait_for(have_all_arrived, "a new change of every minion", PATIENCE, interval=0.5)
+        wait_for(
+            have_all_applied, "every minion to apply the last pushes", RECOVERY_TIMEOUT, interval=3
+        )
+        wait_for(have_all_arrived, "a new change of every minion", RECOVERY_TIMEOUT, interval=0.5)
 
-    def _rest(self):
-        """With no work, whatever a process only borrowed goes back. A leak stays."""
+    def _let_resources_settle(self):
+        """Give the idle processes time to release what they needed under load. A leak remains."""
         with contextlib.suppress(TimeoutError):
-            wait_for(lambda: not verdicts.resources(self._journal).failures, "rest", 20, 2)
+            wait_for(
+                lambda: not verdicts.resources(self._journal).failures, "resources to settle", 20, 2
+            )

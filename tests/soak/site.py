@@ -1,5 +1,6 @@
-"""What is soaked: a master, its minions and its git remotes, all on loopback."""
+"""The system under test: a master, three minions and four git remotes, all on loopback."""
 
+import functools
 import os
 import threading
 import time
@@ -10,7 +11,7 @@ import salt.payload
 import zmq
 
 from tests.soak.disk import SmallDisk
-from tests.soak.journal import Journal, birth
+from tests.soak.journal import Journal, start_time
 from tests.support.daemons import Master, Minion, is_alive
 from tests.support.git import Repository
 from tests.support.git_servers import HOST, GitDaemon, HttpServer, Relay
@@ -18,22 +19,22 @@ from tests.support.waiting import wait_for
 
 GITFS = ("states", "formula")
 PILLARS = ("secrets", "settings")
-#: How many files of a pillar repository each give its version.
-PILLAR_PARTS = 4
-#: The backlog of the one minion that is meant to overflow.
+#: How many files a pillar repository has. Each states the version of its commit.
+PILLAR_FILES = 4
+#: ``hotpath_inotify_backlog`` of the one minion whose backlog is meant to overflow.
 SMALL_BACKLOG = 200
-#: Small, so that a few slow peers pass it.
+#: ``hotpath_broker_memory_mb``. It is small, so that a few slow peers exceed it.
 BROKER_MEMORY_MB = 16
-#: A file of one whole chunk, for slow peers to download.
+#: A file that fills one file server chunk (1 MiB), for slow peers to download.
 LARGE_FILE = "large"
-#: How many processes the master has in each role that faults aim at.
-STAFF = {"worker": 3, "broker": 1, "gitfs updater": 1, "pillar updater": 1}
-#: How long anything may take to mend itself. Salt tries a request three times, for a minute each.
-PATIENCE = 300
+#: The types of master process that faults target, and how many the master has of each.
+PROCESS_COUNTS = {"worker": 3, "broker": 1, "gitfs updater": 1, "pillar updater": 1}
+#: The seconds allowed for any recovery. Salt tries a request three times, for a minute each.
+RECOVERY_TIMEOUT = 300
 
 _HERE = Path(__file__).parent
-#: Our names for the master's children, by what they run.
-_ROLES = {
+#: The type of a master's child process, by the class or function that Salt started it with.
+_PROCESS_TYPES = {
     "MWorker": "worker",
     "RequestServer.zmq_device": "broker",
     "RequestServer.zmq_device_pooled": "broker",
@@ -43,7 +44,7 @@ _ROLES = {
 
 
 class Remote:
-    """A repository in which each file says which push it is from, as ``name@number``."""
+    """A git repository in which each file names the push that wrote it, as ``name@number``."""
 
     def __init__(self, folder, name):
         self.name, self.version = name, 0
@@ -59,19 +60,19 @@ class Remote:
             return self.version
 
     def _files(self, version):
-        name, mark = self.name, f"{self.name}@{version}"
+        name, marker = self.name, f"{self.name}@{version}"
         if name in GITFS:
-            shown = " ".join(f"{{{{ pillar.{it}0 }}}}" for it in PILLARS)
-            return {f"{name}.sls": f"{mark} {shown}: test.nop\n", f"{name}.txt": mark}
-        parts = [f"{name}{number}" for number in range(PILLAR_PARTS)]
-        # The pause lets updates fall between the files of one compile.
+            shown = " ".join(f"{{{{ pillar.{pillar}0 }}}}" for pillar in PILLARS)
+            return {f"{name}.sls": f"{marker} {shown}: test.nop\n", f"{name}.txt": marker}
+        parts = [f"{name}{number}" for number in range(PILLAR_FILES)]
+        # The sleep lets a git update happen between two files of one pillar compile.
         pause = "{% do salt['test.sleep'](0.05) %}"
-        files = {f"{part}.sls": f"{pause}{part}: {mark}\n" for part in parts}
+        files = {f"{part}.sls": f"{pause}{part}: {marker}\n" for part in parts}
         return {"top.sls": f"base: {{'*': {parts}}}\n", **files}
 
 
 class Site:
-    """Whatever it starts is ended by `cleanup`, an ``ExitStack``."""
+    """The daemons and git servers. `cleanup`, an ``ExitStack``, stops all that the site starts."""
 
     def __init__(self, folder, cleanup, hotpath=True):
         self.journal = Journal(folder / "journal")
@@ -80,7 +81,7 @@ class Site:
         daemon = cleanup.enter_context(GitDaemon(folder / "git"))
         web = cleanup.enter_context(HttpServer(folder / "git"))
         ports = {"states": daemon.port, "formula": web.port, "secrets": daemon.port}
-        #: What stands between the master and each remote that can stall.
+        #: The TCP relay in front of each network remote, through which faults stall or slow it.
         self.relays = {name: cleanup.enter_context(Relay(port)) for name, port in ports.items()}
 
         paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(_HERE.parents[1])]
@@ -93,22 +94,22 @@ class Site:
         self.master = self._make_master(folder, common)
         #: The master's ``cachedir``.
         self.disk = cleanup.enter_context(SmallDisk(Path(self.master.config["cachedir"])))
-        self.minions = [self._make_minion(folder / it, common) for it in ("web", "db", "cache")]
-        in_config, in_pillar, self.overflowing = self.minions
+        self.minions = [self._make_minion(folder / name, common) for name in ("web", "db", "cache")]
+        in_config, in_pillar, self.overflowing_minion = self.minions
         in_config.configure(beacons=_beacons(in_config))
         self.master.set_pillar(in_pillar, {"beacons": _beacons(in_pillar)})
-        self.overflowing.configure(
-            beacons=_beacons(self.overflowing), hotpath_inotify_backlog=SMALL_BACKLOG
+        self.overflowing_minion.configure(
+            beacons=_beacons(self.overflowing_minion), hotpath_inotify_backlog=SMALL_BACKLOG
         )
-        #: What carries one minion's requests, and can be slowed.
-        self.link = cleanup.enter_context(Relay(self.master.config["ret_port"]))
-        self.link.limits_both_ways = True
-        in_pillar.configure(master_port=self.link.port)
+        #: The TCP relay that carries one minion's requests, through which faults slow them.
+        self.request_relay = cleanup.enter_context(Relay(self.master.config["ret_port"]))
+        self.request_relay.limits_both_ways = True
+        in_pillar.configure(master_port=self.request_relay.port)
         self.daemons = [self.master, *self.minions]
-        #: The process that was started for each daemon, while that is up.
+        #: The top process of each daemon that is up.
         self.supervisors = {}
-        #: The process that runs each minion.
-        self.loops = {}
+        #: The pid that runs each minion's event loop.
+        self.minion_pids = {}
 
     def _make_master(self, folder, common):
         def url(scheme, name):
@@ -119,10 +120,10 @@ class Site:
             fileserver_backend=["git", "roots"],
             gitfs_remotes=[url("git", "states"), url("http", "formula")],
             ext_pillar=[
-                {"soak_witness": "before"},
+                {"soak_pillar_tap": "before"},
                 {"git": [f"master {url('git', 'secrets')}"]},
                 {"git": [f"master file://{folder}/git/settings"]},
-                {"soak_witness": "after"},
+                {"soak_pillar_tap": "after"},
             ],
             gitfs_update_interval=2,
             git_pillar_update_interval=2,
@@ -130,8 +131,8 @@ class Site:
             hotpath_git_timeout=10,
             hotpath_broker_memory_mb=BROKER_MEMORY_MB,
             keep_jobs_seconds=300,
-            worker_threads=STAFF["worker"],
-            # Salt would start both updaters anew each hour, and so hide their growth.
+            worker_threads=PROCESS_COUNTS["worker"],
+            # By default Salt restarts both updaters every hour, which would hide their leaks.
             maintenance_interval=10**8,
             fileserver_interval=10**8,
             **common,
@@ -145,7 +146,8 @@ class Site:
         return Minion(
             root,
             self.master,
-            # Salt 3006.6 repeats a batch after this long. By default, load alone could cause that.
+            # Salt 3006.6 resends a batch of events after this many seconds. With the default, load
+            # alone could cause a resend.
             return_retry_timer=20,
             return_retry_timer_max=20,
             # These only shorten the pauses after a restart of the master.
@@ -162,45 +164,51 @@ class Site:
         for minion in self.minions:
             minion.spawn()
         for minion in self.minions:
-            wait_for(lambda it=minion: self._has_beacons(it), f"{minion.id} to start", PATIENCE, 1)
+            has_beacons = functools.partial(self._has_beacons, minion)
+            wait_for(has_beacons, f"{minion.id} to start", RECOVERY_TIMEOUT, 1)
             self.supervisors[minion] = psutil.Process(minion.process.pid)
-            self.loops[minion] = minion.loop_pid
+            self.minion_pids[minion] = minion.loop_pid
 
     def _has_beacons(self, minion):
-        """Changes count only from here on."""
+        """Return whether the minion's beacon reports yet. Earlier changes are not accounted for."""
         (watched(minion) / f"early-{time.monotonic()}").touch()
-        return any(it.minion == minion.id for it in self.journal["event"])
+        return any(event.minion == minion.id for event in self.journal["event"])
 
     def start_master(self):
         self.master.spawn()
         supervisor = psutil.Process(self.master.process.pid)
 
         def is_complete():
-            roles = list(self.children(supervisor).values())
-            return all(roles.count(role) == count for role, count in STAFF.items())
+            types = list(self.children(supervisor).values())
+            return all(
+                types.count(process_type) == count for process_type, count in PROCESS_COUNTS.items()
+            )
 
-        wait_for(is_complete, "the master's processes", PATIENCE, interval=0.5)
-        wait_for(self.master.is_ready, "the master to answer", PATIENCE, interval=0.5)
+        wait_for(is_complete, "the master's processes", RECOVERY_TIMEOUT, interval=0.5)
+        wait_for(self.master.is_ready, "the master to answer", RECOVERY_TIMEOUT, interval=0.5)
         self.supervisors[self.master] = supervisor
 
     def children(self, supervisor):
-        """Return the role of each long-lived process under `supervisor`, oldest first."""
+        """Return ``{process: type}`` for the long-lived children of `supervisor`, oldest first."""
         try:
-            family = {it.pid: it for it in supervisor.children(recursive=True) if is_alive(it)}
+            descendants = {
+                child.pid: child for child in supervisor.children(recursive=True) if is_alive(child)
+            }
         except psutil.NoSuchProcess:
             return {}
         return {
-            family[it.pid]: _ROLES.get(it.target, it.target)
-            for it in self.journal["process"]
-            if it.pid in family and it.birth == birth(it.pid)
+            descendants[record.pid]: _PROCESS_TYPES.get(record.target, record.target)
+            for record in self.journal["process"]
+            if record.pid in descendants and record.start_time == start_time(record.pid)
         }
 
-    def in_role(self, role):
+    def master_processes(self, process_type):
+        """Return the master's processes of one type, oldest first."""
         children = self.children(self.supervisors[self.master])
-        return [it for it, its_role in children.items() if its_role == role]
+        return [child for child, child_type in children.items() if child_type == process_type]
 
     def publish(self, minion, function, *arguments):
-        """Ask for a job, as ``salt --async`` does. Nothing comes of it while the master is away."""
+        """Publish a job, as ``salt --async`` does. The job is dropped if the master is down."""
         config = self.master.config
         try:
             key = Path(config["cachedir"], f".{config['user']}_key").read_text()
@@ -208,11 +216,11 @@ class Site:
             return
         job = {"tgt": minion.id, "tgt_type": "glob", "fun": function, "arg": list(arguments)}
         load = {"cmd": "publish", "key": key, "user": config["user"], "ret": "", "jid": "", **job}
-        with zmq.Context.instance().socket(zmq.REQ) as asker:
-            asker.linger = 0
-            asker.connect(f"tcp://{config['interface']}:{config['ret_port']}")
-            asker.send(salt.payload.dumps({"enc": "clear", "version": 3, "load": load}))
-            asker.poll(3000)
+        with zmq.Context.instance().socket(zmq.REQ) as socket:
+            socket.linger = 0
+            socket.connect(f"tcp://{config['interface']}:{config['ret_port']}")
+            socket.send(salt.payload.dumps({"enc": "clear", "version": 3, "load": load}))
+            socket.poll(3000)
 
 
 def watched(minion):

@@ -1,4 +1,4 @@
-"""Deploys by exchanging directories, under a minion's inotify beacon."""
+"""A workload that deploys by exchanging directories, under a minion's inotify beacon."""
 
 import contextlib
 import ctypes
@@ -9,26 +9,27 @@ import time
 
 from tests.soak.site import watched
 
-#: The longest wait for the files of one round. A fault may have lost them in flight.
-_TIMEOUT = 120
+#: How long to wait for the events of one round. They may have been lost in flight in a fault.
+_EVENT_TIMEOUT = 120
 
 
 def exchange(one, other):
-    current_folder, rename_exchange = -100, 2
+    """Swap two paths atomically, with renameat2(2) and ``RENAME_EXCHANGE``."""
+    at_fdcwd, rename_exchange = -100, 2
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.renameat2(current_folder, bytes(one), current_folder, bytes(other), rename_exchange):
+    if libc.renameat2(at_fdcwd, bytes(one), at_fdcwd, bytes(other), rename_exchange):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(one))
 
 
-def pauses(site, minion, churn, chance):
-    """After each round of swaps, a new file in every directory must be reported."""
+def swap_forever(site, minion, churn, rng):
+    """Swap directories in rounds. After each, a new file in every directory must be reported."""
     releases = watched(minion) / "releases"
     current = _new_release(releases / "current")
     for number in itertools.count():
-        yield chance.uniform(3, 12)
-        first, second = (_new_release(releases / f"{it}{number}") for it in "ab")
-        # Half of the rounds are over before the beacon knows the new directories.
-        yield chance.choice([0, 1])
+        yield rng.uniform(3, 12)
+        first, second = (_new_release(releases / f"{prefix}{number}") for prefix in "ab")
+        # Half of the rounds end before the beacon has seen the new directories.
+        yield rng.choice([0, 1])
         exchange(first, current)
         first.rename(current / "previous")
         exchange(second, current)
@@ -36,8 +37,9 @@ def pauses(site, minion, churn, chance):
 
         folders = [releases, *filter(os.path.isdir, releases.rglob("*"))]
         expected = {churn.touch(folder) for folder in folders}
-        deadline = time.monotonic() + _TIMEOUT
-        # A change is reported under its present name, so the next swap must not overtake it.
+        deadline = time.monotonic() + _EVENT_TIMEOUT
+        # The beacon reports a change under the directory's current name, so wait for these events
+        # before the next swap renames it.
         while time.monotonic() < deadline and not churn.have_arrived(expected):
             yield 1
         shutil.rmtree(second)

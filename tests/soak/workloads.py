@@ -1,6 +1,7 @@
-"""What goes on all through a run: file churn, directory swaps, pushes and jobs.
+"""The load that goes on throughout a run: file changes, directory swaps, pushes and jobs.
 
-Each is an endless generator of pauses, which a thread of its own follows.
+Each workload is an endless generator. It does a step of work, and then yields the seconds to sleep
+before the next. `Background` runs each in its own thread.
 """
 
 import collections
@@ -14,7 +15,7 @@ from tests.soak import swaps
 from tests.soak.site import GITFS, SMALL_BACKLOG, watched
 
 HIGHSTATE = "state.highstate"
-#: Each job, and how often it is drawn.
+#: Each job, with its weight in the random choice.
 _JOBS = {
     (HIGHSTATE,): 3,
     ("saltutil.refresh_pillar",): 3,
@@ -25,25 +26,26 @@ _JOBS = {
 
 
 class Background:
-    """Follows generators of pauses, until its ``with`` block ends."""
+    """Runs workloads in threads until its ``with`` block ends."""
 
     def __init__(self):
         self._is_over = threading.Event()
         self._threads, self._errors = [], []
 
-    def follow(self, pauses):
-        def run():
+    def run(self, workload):
+        def step_until_stopped():
             try:
-                for pause in pauses:
+                for pause in workload:
                     if self._is_over.wait(pause):
                         return
             except Exception as error:
                 self._errors.append(error)
 
-        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads.append(threading.Thread(target=step_until_stopped, daemon=True))
         self._threads[-1].start()
 
     def check(self):
+        """Raise the first exception that ended a workload, if there is one."""
         if self._errors:
             raise self._errors[0]
 
@@ -59,70 +61,70 @@ class Background:
 
 
 class Churn:
-    """Changes the files of one minion. No change is made twice, so each can be accounted for."""
+    """Changes files on one minion. Every change is unique, so each can be matched to its event."""
 
     def __init__(self, site, minion):
         self._journal, self._minion = site.journal, minion
         self._names = (watched(minion) / str(number) for number in itertools.count())
         self._files, self._folders = collections.deque(), collections.deque()
 
-    def pauses(self, chance, has_bursts):
+    def change_forever(self, rng, has_bursts):
         for step in itertools.count():
-            chance.choices([self._write, self._replace, self._make_folder], [5, 4, 1])[0]()
+            rng.choices([self._write, self._replace, self._make_folder], [5, 4, 1])[0]()
             if has_bursts and step % 150 == 20:
                 for _ in range(2 * SMALL_BACKLOG):
                     self._files.append(self._create(next(self._names)))
             for _ in range(min(len(self._files) - 100, 5)):
                 self._delete(self._files.popleft())
-            # inotify cannot see what comes and goes before its folder has a watch.
+            # inotify misses a file that is created and deleted before its folder is watched.
             while len(self._folders) > 10 and self._was_seen(self._folders[0]):
                 self._remove_folder(self._folders.popleft())
-            yield chance.uniform(0.1, 0.7)
+            yield rng.uniform(0.1, 0.7)
 
     def touch(self, folder=None):
-        """Make a file that the churn leaves alone, and return that change. Any thread may."""
+        """Create a file that the workload leaves alone, and return the change. Thread-safe."""
         return f"IN_CREATE {self._create((folder or watched(self._minion)) / uuid.uuid4().hex)}"
 
     def have_arrived(self, changes):
-        return not set(changes).difference(it.change for it in self._journal["event"])
+        return not set(changes).difference(event.change for event in self._journal["event"])
 
-    def _note(self, change, path):
+    def _record(self, change, path):
         self._journal.write("change", minion=self._minion.id, change=f"{change} {path}")
 
     def _create(self, path):
-        self._note("IN_CREATE", path)
+        self._record("IN_CREATE", path)
         os.mknod(path)
         return path
 
     def _delete(self, path):
-        self._note("IN_DELETE", path)
+        self._record("IN_DELETE", path)
         path.unlink()
 
     def _write(self):
         self._files.append(self._create(next(self._names)))
-        self._note("IN_MODIFY", self._files[-1])
+        self._record("IN_MODIFY", self._files[-1])
         with self._files[-1].open("a") as file:
             file.write("changed")
 
     def _replace(self):
         draft, final = self._create(next(self._names)), next(self._names)
-        self._note("IN_MOVED_TO", final)
+        self._record("IN_MOVED_TO", final)
         self._files.append(draft.rename(final))
 
     def _make_folder(self):
         folder = next(self._names)
-        self._note("IN_CREATE|IN_ISDIR", folder)
+        self._record("IN_CREATE|IN_ISDIR", folder)
         folder.mkdir()
         self._create(folder / "inside")
         self._folders.append(folder)
 
     def _was_seen(self, folder):
         change = f"IN_CREATE {folder / 'inside'}"
-        return any(it.change == change for it in reversed(self._journal["event"]))
+        return any(event.change == change for event in reversed(self._journal["event"]))
 
     def _remove_folder(self, folder):
         self._delete(folder / "inside")
-        self._note("IN_DELETE|IN_ISDIR", folder)
+        self._record("IN_DELETE|IN_ISDIR", folder)
         folder.rmdir()
 
 
@@ -130,29 +132,29 @@ def push(site, name, is_forced=False):
     site.journal.write("push", repository=name, version=site.remotes[name].push(is_forced))
 
 
-def _pushes(site, chance):
+def _pushes(site, rng):
     while True:
-        push(site, chance.choice(list(site.remotes)), is_forced=chance.random() < 0.1)
-        yield chance.uniform(0.5, 2.5)
+        push(site, rng.choice(list(site.remotes)), is_forced=rng.random() < 0.1)
+        yield rng.uniform(0.5, 2.5)
 
 
 def is_busy(minion):
     return any((minion.root / "cache" / "proc").glob("*"))
 
 
-def _jobs(site, minion, chance):
+def _jobs(site, minion, rng):
     while True:
-        yield chance.uniform(6, 18)
+        yield rng.uniform(6, 18)
         # On a slow machine, jobs must not pile up.
         if not is_busy(minion):
-            site.publish(minion, *chance.choices(list(_JOBS), list(_JOBS.values()))[0])
+            site.publish(minion, *rng.choices(list(_JOBS), list(_JOBS.values()))[0])
 
 
 def start(site, churns, seed, background):
-    background.follow(_pushes(site, random.Random(f"{seed} pushes")))
+    background.run(_pushes(site, random.Random(f"{seed} pushes")))
     for minion, churn in churns.items():
-        background.follow(_jobs(site, minion, random.Random(f"{seed} jobs {minion.id}")))
-        chance = random.Random(f"{seed} churn {minion.id}")
-        background.follow(churn.pauses(chance, has_bursts=minion is site.overflowing))
-        chance = random.Random(f"{seed} swaps {minion.id}")
-        background.follow(swaps.pauses(site, minion, churn, chance))
+        background.run(_jobs(site, minion, random.Random(f"{seed} jobs {minion.id}")))
+        rng = random.Random(f"{seed} churn {minion.id}")
+        background.run(churn.change_forever(rng, has_bursts=minion is site.overflowing_minion))
+        rng = random.Random(f"{seed} swaps {minion.id}")
+        background.run(swaps.swap_forever(site, minion, churn, rng))

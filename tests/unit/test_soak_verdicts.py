@@ -1,4 +1,4 @@
-"""Each verdict of the soak can fail, and excuses no more than it should."""
+"""Each of the soak's checks can fail, and tolerates no more than it should."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.soak import faults, verdicts
 from tests.soak.journal import Journal
-from tests.soak.site import PILLAR_PARTS, PILLARS
+from tests.soak.site import PILLAR_FILES, PILLARS
 
 
 @pytest.fixture
@@ -14,16 +14,17 @@ def journal(tmp_path):
     return Journal(tmp_path / "journal")
 
 
-def change(journal, name, made, left=None, arrived=()):
+def change(journal, name, made, sent=None, arrived=()):
+    """Journal a file change: when it was made, when it was sent, and each time that it arrived."""
     journal.write("change", at=made, minion="web", change=name)
-    if left is not None:
-        journal.write("batch", at=left, minion="web", changes=[name])
+    if sent is not None:
+        journal.write("batch", at=sent, minion="web", changes=[name])
     for at in arrived:
         journal.write("event", at=at, minion="web", change=name)
 
 
-def fault(journal, began, over, cut_off=("web",), ended=(), kind="kill_broker"):
-    journal.write("fault", at=over, began=began, cut_off=cut_off, ended=ended, kind=kind)
+def fault(journal, began, ended_at, cut_off=("web",), ended=(), kind="kill_broker"):
+    journal.write("fault", at=ended_at, began=began, cut_off=cut_off, ended=ended, kind=kind)
 
 
 @pytest.mark.parametrize(
@@ -41,11 +42,11 @@ def fault(journal, began, over, cut_off=("web",), ended=(), kind="kill_broker"):
         pytest.param(21, 22, [23, 24], "repeated", id="repeated afterwards"),
     ],
 )
-def test_a_fault_excuses_only_what_was_in_flight(journal, made, left, arrived, failure):
+def test_a_fault_excuses_only_changes_that_were_in_flight(journal, made, sent, arrived, failure):
     change(journal, "usual", 5, 6, [7])
-    change(journal, "it", made, left, arrived)
+    change(journal, "tested", made, sent, arrived)
     fault(journal, 10, 20)
-    assert verdicts.changes(journal).failures == ([f"{failure}: it"] if failure else [])
+    assert verdicts.changes(journal).failures == ([f"{failure}: tested"] if failure else [])
 
 
 def test_a_fault_excuses_one_batch_and_only_of_a_minion_that_it_cut_off(journal):
@@ -74,14 +75,14 @@ def test_an_overflow_covers_only_the_changes_around_it(journal):
 @pytest.mark.parametrize(
     ("found", "is_whole"),
     [
-        ([7] * PILLAR_PARTS, True),
-        ([7] * (PILLAR_PARTS - 1) + [8], False),
+        ([7] * PILLAR_FILES, True),
+        ([7] * (PILLAR_FILES - 1) + [8], False),
         ([7], False),
         ([], False),
     ],
 )
-def test_a_pillar_is_all_of_one_commit(journal, found, is_whole):
-    versions = {PILLARS[0]: [3] * PILLAR_PARTS, PILLARS[1]: found}
+def test_a_pillar_must_come_from_one_commit(journal, found, is_whole):
+    versions = {PILLARS[0]: [3] * PILLAR_FILES, PILLARS[1]: found}
     journal.write("pillar", minion="web", versions=versions)
     assert bool(verdicts.pillars(journal).failures) != is_whole
 
@@ -101,7 +102,7 @@ def test_a_push_is_served_once_a_highstate_of_each_minion_shows_it(journal):
     assert highstate("db", 2) == 0
 
 
-def test_each_request_beside_a_fault_must_be_served(journal):
+def test_each_request_during_a_fault_must_be_served(journal):
     journal.write("probe", fault="a full disk", what="a pillar", is_served=True)
     assert not verdicts.probes(journal).failures
     journal.write("probe", fault="a full disk", what="a file", is_served=False)
@@ -132,14 +133,14 @@ def test_a_process_may_only_die_of_a_fault(journal):
         pytest.param("inotify handles", 2, lambda m: 1 + m // 0.5, False, id="one a refresh"),
     ],
 )
-def test_only_a_leak_is_not_flat(journal, gauge, minutes, value_at, is_flat):
+def test_only_a_leak_fails_the_resource_check(journal, gauge, minutes, value_at, is_flat):
     for at in range(0, minutes * 60, 2):
         journal.write("sample", at=at, pid=1, name="minion", gauges={gauge: value_at(at / 60)})
     assert bool(verdicts.resources(journal).failures) != is_flat
 
 
 def test_a_run_in_which_nothing_happened_fails(journal):
-    passed = [it.claim for it in verdicts.judge(journal) if not it.failures]
+    passed = [verdict.claim for verdict in verdicts.judge(journal) if not verdict.failures]
     assert passed == ["No daemon needed help"]
 
 
@@ -147,6 +148,6 @@ def test_a_run_in_which_nothing_happened_fails(journal):
 def test_every_plan_has_each_kind_of_fault(seconds):
     for seed in range(20):
         plan = faults.plan(random.Random(seed), seconds)
-        assert {it.kind for it in plan if it.is_needed} == set(faults.KINDS)
+        assert {planned.kind for planned in plan if planned.is_required} == set(faults.KINDS)
         assert plan == faults.plan(random.Random(seed), seconds)
         assert all(one.due < next_.due < seconds for one, next_ in zip(plan, plan[1:]))

@@ -1,6 +1,7 @@
-"""Watches from inside each daemon, since any listener misses events around a master's restart.
+"""Journals events and child processes from inside each daemon.
 
-It is a log handler only because Salt loads those before it forks. It changes no behaviour.
+A listener on the event bus would miss events around a restart of the master. This module is a log
+handler only because Salt loads those before it forks. It changes no behaviour.
 """
 
 import functools
@@ -14,7 +15,7 @@ from tests.soak import journal
 
 
 def setup_handlers():
-    # Each child inherits the taps, and then loads this module anew.
+    # Each child inherits the wrappers and then loads this module again, so wrap only once.
     if not hasattr(salt.utils.event, "has_soak_tap"):
         salt.utils.event.has_soak_tap = True
         write = functools.partial(journal.write, __opts__["soak_journal"])
@@ -28,7 +29,11 @@ def _tap_events(write, role, own_id):
 
     def on_minion(self, data, tag, *args, **kwargs):
         if tag == "__beacons_return":
-            write("batch", minion=own_id, changes=[_change(it["data"]) for it in data["beacons"]])
+            write(
+                "batch",
+                minion=own_id,
+                changes=[_change(event["data"]) for event in data["beacons"]],
+            )
         return stock(self, data, tag, *args, **kwargs)
 
     def on_master(self, data, tag, *args, **kwargs):
@@ -58,7 +63,12 @@ def _tap_processes(write):
 
     def add_process(self, tgt, *args, **kwargs):
         process = stock(self, tgt, *args, **kwargs)
-        write("process", pid=process.pid, birth=journal.birth(process.pid), target=tgt.__qualname__)
+        write(
+            "process",
+            pid=process.pid,
+            start_time=journal.start_time(process.pid),
+            target=tgt.__qualname__,
+        )
         return process
 
     salt.utils.process.ProcessManager.add_process = add_process

@@ -1,4 +1,4 @@
-"""An external pillar that adds nothing. Before and after git's, it sees every compile."""
+"""An external pillar that adds no data. Listed before and after git's, it journals each compile."""
 
 import json
 import os

@@ -1,11 +1,11 @@
-"""Runs benchmarks, each in a process of its own: ``python -m tests.bench [NAME ...]``."""
+"""Runs benchmarks, each in its own process: ``python -m tests.bench [NAME ...]``."""
 
 import subprocess
 import sys
 import time
 
-#: Each name's module and its arguments.
-USUAL = {
+#: The benchmarks that run when none is named: ``{name: [module, *arguments]}``.
+DEFAULT = {
     "beacons": ["beacons"],
     "git": ["git_provider"],
     "highstate": ["git_highstate"],
@@ -14,6 +14,7 @@ USUAL = {
     "broker": ["broker"],
     "footprint": ["footprint"],
 }
+#: The benchmarks that run only by name, or with ``all``.
 LONG = {
     "beacons-x10": ["beacons", "10"],
     "git-x10": ["git_provider", "10"],
@@ -24,11 +25,11 @@ LONG = {
     "herds": ["herd_chart"],
     "slow-peers": ["slow_peers"],
 }
-ALL = {**USUAL, **LONG}
+ALL = {**DEFAULT, **LONG}
 
 
 def main(*names):
-    names = ALL if names == ("all",) else names or USUAL
+    names = ALL if names == ("all",) else names or DEFAULT
     if unknown := [name for name in names if name not in ALL]:
         sys.exit(f"No benchmark is called {', '.join(unknown)}. There are: all, {', '.join(ALL)}.")
     failed = []
@@ -36,7 +37,7 @@ def main(*names):
         print(f"\n[{number}/{len(names)}] {name}, from {time.strftime('%X')}", flush=True)
         module, *arguments = ALL[name]
         command = [sys.executable, "-u", "-m", f"tests.bench.{module}", *arguments]
-        # On Ctrl-C, `subprocess.run` would kill it before it has stopped its daemons.
+        # On Ctrl-C, `subprocess.run` would kill the benchmark before it has stopped its daemons.
         with subprocess.Popen(command) as benchmark:
             try:
                 if benchmark.wait():

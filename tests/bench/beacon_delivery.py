@@ -1,4 +1,7 @@
-"""A flood of events through real daemons: ``python -m tests.bench.beacon_delivery [FILES]``."""
+"""Measures how fast a burst of file events gets from a real minion to a real master.
+
+Usage: python -m tests.bench.beacon_delivery [FILES]
+"""
 
 import os
 import re
@@ -14,8 +17,8 @@ from tests.support.daemons import Master, Minion, scratch_folder
 from tests.support.waiting import wait_for
 
 
-class Tap:
-    """Keeps the bytes of a master's bus. Salt's own listener is too slow for a flood."""
+class BusRecorder:
+    """Stores the raw bytes of a master's event bus. Salt's own listener is too slow for a flood."""
 
     def __init__(self, master):
         self._chunks = []
@@ -28,16 +31,16 @@ class Tap:
             self._chunks.append(chunk)
 
     def names(self):
-        return [it.decode() for it in re.findall(rb"/(\d+\.new)", b"".join(self._chunks))]
+        return [name.decode() for name in re.findall(rb"/(\d+\.new)", b"".join(self._chunks))]
 
 
-def cpu(node):
+def cpu_seconds(node):
     return sum(sum(process.cpu_times()[:2]) for process in node.processes())
 
 
 def flood(master, minion, watched, names):
-    tap, process, pings = Tap(master), psutil.Process(minion.loop_pid), []
-    memory, spent, began = process.memory_info().rss, cpu(master), time.monotonic()
+    recorder, process, pings = BusRecorder(master), psutil.Process(minion.loop_pid), []
+    memory, master_cpu, began = process.memory_info().rss, cpu_seconds(master), time.monotonic()
     for name in names:
         os.mknod(watched / name)
     memory = process.memory_info().rss - memory
@@ -46,16 +49,16 @@ def flood(master, minion, watched, names):
         asked = time.monotonic()
         assert minion.ask("test.ping")
         pings.append(time.monotonic() - asked)
-        count = len(tap.names())
+        count = len(recorder.names())
         print(f"{time.monotonic() - began:5.0f} s: {count:,}", flush=True)
         return count >= len(names)
 
     wait_for(has_arrived, "the flood to arrive", timeout=60 + len(names) / 20, interval=5)
-    seconds, spent = time.monotonic() - began, cpu(master) - spent
-    assert tap.names() == names
+    seconds, master_cpu = time.monotonic() - began, cpu_seconds(master) - master_cpu
+    assert recorder.names() == names
     print(f"{len(names):,} events arrived in order, {len(names) / seconds:,.0f} a second")
-    print(f"Each cost the master {spent / len(names) * 1000:.1f} ms of CPU")
-    print(f"Each that waited cost the minion {memory / len(names):.0f} bytes")
+    print(f"Each event cost the master {master_cpu / len(names) * 1000:.1f} ms of CPU")
+    print(f"Each queued event cost the minion {memory / len(names):.0f} bytes")
     print(f"The slowest of {len(pings)} pings took {max(pings):.1f} s")
 
 

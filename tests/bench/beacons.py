@@ -1,7 +1,7 @@
-"""The inotify beacon's cost beside stock Salt's: ``python -m tests.bench.beacons [SCALE]``.
+"""Compares the inotify beacon's cost with stock's: ``python -m tests.bench.beacons [SCALE]``.
 
-Both run under `Beacon.process`, each round in a process of its own. The time is the CPU of that
-whole process, native threads included; the files are made by another.
+Both run under `Beacon.process`, each round in a new process. Times are the CPU time of that whole
+process, native threads included. Another process creates the files.
 """
 
 import multiprocessing
@@ -20,12 +20,12 @@ from tests.support.daemons import scratch_folder
 from tests.support.waiting import wait_for
 
 DIRECTORIES = 20_000
-#: More at once would overflow the kernel's queue under stock, which reads it once a tick.
+#: More files at once would overflow the kernel's queue under stock, which reads it once a tick.
 FILES_IN_A_TICK = 10_000
 NEW_DIRECTORIES, FILES_IN_EACH = 20, 50
 EMPTY_DIRECTORIES = 200
 IDLE_TICKS = 50
-#: Left for the new directories, and for this user's other programs.
+#: Watches left free for the new directories, and for this user's other programs.
 SPARE_WATCHES = 6_000
 
 FILE_EVENT = "One file event"
@@ -45,35 +45,39 @@ TARGETS = {
     BLOCKED: 10,
     FIRST_WATCH: 2,
 }
-MAKER = """
+CREATE_SCRIPT = """
 import os, sys
 for name in sys.stdin.read().split():
     os.makedirs(name) if name.endswith("/") else os.mknod(name)
 """
 
 
-def make(folder, names):
+def create(folder, names):
     """Make files, and a directory for each name that ends in a slash."""
     subprocess.run(
-        [sys.executable, "-c", MAKER], cwd=folder, input=" ".join(names), text=True, check=True
+        [sys.executable, "-c", CREATE_SCRIPT],
+        cwd=folder,
+        input=" ".join(names),
+        text=True,
+        check=True,
     )
 
 
-def cpu(work, *arguments):
+def cpu_seconds(work, *arguments):
     before = time.process_time()
     work(*arguments)
     return time.process_time() - before
 
 
 def threads_are_idle():
-    stats = Path("/proc/self/task").glob("*/stat")
-    return not any(
-        "(hotpath-watch) S" not in it for it in map(Path.read_text, stats) if "(hotpath" in it
-    )
+    stats = map(Path.read_text, Path("/proc/self/task").glob("*/stat"))
+    ours = (stat for stat in stats if "(hotpath" in stat)
+    # The state S is sleeping. The kernel cuts a thread's name to 15 bytes.
+    return all("(hotpath-watch) S" in stat for stat in ours)
 
 
-def watches():
-    infos = (Path(f"/proc/self/fdinfo/{it}").read_text() for it in inotify_descriptors())
+def watch_count():
+    infos = (Path(f"/proc/self/fdinfo/{fd}").read_text() for fd in inotify_descriptors())
     return max(info.count("wd:") for info in infos)
 
 
@@ -82,7 +86,7 @@ def file_batches(scale):
 
 
 def measure_beacon(root, tree, directories, scale, side):
-    """Return the cost of each piece of work."""
+    """Return the cost of each row's work in seconds, and the first watch's memory in bytes."""
     options = {"mask": ["create"], "recurse": True, "auto_add": True}
     minion = Ticker(root, {"inotify": [{"files": {str(tree): options}}]}, hotpath=side == OURS)
     minion.salt.beacons["inotify.validate"](minion.opts["beacons"]["inotify"])
@@ -90,12 +94,12 @@ def measure_beacon(root, tree, directories, scale, side):
     def cost_of_each(names):
         reported = []
 
-        def make_and_collect():
-            make(tree / "work", names)
+        def create_and_collect():
+            create(tree / "work", names)
             while len(reported) < len(names):
                 reported.extend([event["data"]["path"] for event in minion.tick()])
 
-        spent = cpu(make_and_collect)
+        spent = cpu_seconds(create_and_collect)
         assert sorted(reported) == sorted(str(tree / "work" / name) for name in names)
         return spent / len(names)
 
@@ -106,7 +110,7 @@ def measure_beacon(root, tree, directories, scale, side):
     def refresh():
         minion.refresh()
         assert not minion.tick()
-        wait_for(threads_are_idle, "what the refresh began", interval=0.05)
+        wait_for(threads_are_idle, "the work that the refresh started", interval=0.05)
 
     costs, resident = {}, psutil.Process().memory_info().rss
     began, before = time.perf_counter(), time.process_time()
@@ -116,17 +120,17 @@ def measure_beacon(root, tree, directories, scale, side):
     costs[FIRST_WATCH] = time.process_time() - before
     costs[MEMORY] = psutil.Process().memory_info().rss - resident
     assert len(inotify_descriptors()) == 1
-    assert watches() > directories
+    assert watch_count() > directories
 
-    costs[IDLE_TICK] = cpu(stay_idle) / IDLE_TICKS
+    costs[IDLE_TICK] = cpu_seconds(stay_idle) / IDLE_TICKS
     costs[FILE_EVENT] = sum(map(cost_of_each, file_batches(scale))) / scale
     unpacked = ["", *range(FILES_IN_EACH)]
     costs[IN_NEW_DIRECTORY] = cost_of_each(
         [f"new{number}/{name}" for number in range(NEW_DIRECTORIES) for name in unpacked]
     )
     costs[EMPTY_DIRECTORY] = cost_of_each([f"empty{n}/" for n in range(EMPTY_DIRECTORIES)])
-    costs[REFRESH] = cpu(refresh)
-    assert watches() > directories
+    costs[REFRESH] = cpu_seconds(refresh)
+    assert watch_count() > directories
     cost_of_each(["after-the-refresh"])
     return costs
 
@@ -134,11 +138,11 @@ def measure_beacon(root, tree, directories, scale, side):
 def measure_other(watcher, tree, scale):
     with watcher(tree) as running:
         costs = {FIRST_WATCH: running.cpu_to_watch}
-        before = running.cpu()
+        before = running.cpu_seconds()
         for names in file_batches(scale):
-            make(tree / "work", names)
+            create(tree / "work", names)
             running.expect(len(names))
-        costs[FILE_EVENT] = (running.cpu() - before) / (scale * FILES_IN_A_TICK)
+        costs[FILE_EVENT] = (running.cpu_seconds() - before) / (scale * FILES_IN_A_TICK)
     return costs
 
 
@@ -155,7 +159,7 @@ def main(scale=1):
     with scratch_folder() as scratch:
         tree = scratch / "tree"
         tree.mkdir()
-        make(tree, [f"{number // 100}/{number}/" for number in range(directories)])
+        create(tree, [f"{number // 100}/{number}/" for number in range(directories)])
         for number in range(7 if scale == 1 else 3):
             for side in (*SIDES, *(WATCHERS if scale == 1 else ())):
                 (tree / "work").mkdir()

@@ -1,7 +1,7 @@
-"""Cheap signed-in requests, beside stock Salt's: ``python -m tests.bench.broker``.
+"""Compares the cost of a cheap signed-in request with stock's: ``python -m tests.bench.broker``.
 
-Each side is a real master, and a minion's process that asks through Salt's own channels. The
-master's time is that of all its processes.
+Each side has a real master, and a client process that sends through Salt's own channels. The
+master's time is the CPU time of all its processes.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ MASTER = "A cheap signed-in request: master"
 LATENCY = "Its p99 while two of five workers are in slow pillars (wall)"
 
 
-def be_a_minion(config_file):
-    """For each line of input, print the CPU time of a request through the channel that it names."""
+def run_client(config_file):
+    """The client process. For each channel named on stdin, print the CPU time of one request."""
     opts = salt.config.minion_config(config_file)
     opts["master_uri"] = f"tcp://{opts['master']}:{opts['master_port']}"
     salt.loader.utils(opts)  # Salt imports its extensions when it builds a loader.
@@ -51,10 +51,10 @@ def be_a_minion(config_file):
     blocking = salt.channel.client.ReqChannel.factory(opts)
     on_the_loop = salt.channel.client.AsyncReqChannel.factory(opts, io_loop=loop.io_loop)
     assert ("hotpath" in type(on_the_loop.transport).__module__) == opts["hotpath"]
-    works = {BLOCKING: ask_blocking, ON_A_LOOP: lambda: loop.run(ask_on_the_loop)}
+    senders = {BLOCKING: ask_blocking, ON_A_LOOP: lambda: loop.run(ask_on_the_loop)}
     for line in sys.stdin:
         start = time.process_time()
-        works[line.strip()]()
+        senders[line.strip()]()
         print((time.process_time() - start) / REQUESTS, flush=True)
 
 
@@ -71,7 +71,7 @@ def minion_process(folder, master, hotpath):
             return float(process.stdout.readline())
 
         try:
-            cost(BLOCKING)  # Signs in.
+            cost(BLOCKING)  # The first request signs in.
             cost(ON_A_LOOP)
             yield cost
         finally:
@@ -92,7 +92,7 @@ def latencies_beside_slow_pillars(member):
         reply = receive(socket)
         yield time.monotonic() - start
         assert member.read(reply) == PROBE_HASH
-    assert [member.read_pillar(receive(each)) for each in slow] == [{"for": member.id}] * 2
+    assert [member.read_pillar(receive(pending)) for pending in slow] == [{"for": member.id}] * 2
 
 
 def p99_beside_slow_pillars(member):
@@ -123,6 +123,6 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        be_a_minion(sys.argv[1])
+        run_client(sys.argv[1])
     else:
         main()

@@ -1,4 +1,4 @@
-"""The codec's CPU time beside Salt's, msgpack's and msgspec's: ``python -m tests.bench.codec``."""
+"""Compares the codec with Salt's, msgpack and msgspec: ``python -m tests.bench.codec``."""
 
 import functools
 import gc
@@ -34,6 +34,7 @@ def highstate_return(states=480):
 
 
 def cost(function, argument, count):
+    """Return the CPU seconds of one call, with the garbage collector on as in a daemon."""
     call = functools.partial(function, argument)
     return timeit.timeit(call, "gc.enable()", time.process_time, count, {"gc": gc}) / count
 

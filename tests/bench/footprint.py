@@ -1,15 +1,17 @@
-"""What we add to a minion's memory and start-up: ``python -m tests.bench.footprint [ROUNDS]``.
+"""Measures what we add to a minion's memory and start-up time.
 
-Each side is a real minion with one inotify beacon. Its start-up is all the CPU time of all its
-processes until it has sent its start event, its beacon watches, and its first jobs have ended.
+Usage: python -m tests.bench.footprint [ROUNDS]
 
-That time varies from one start to the next by several times what we add. So in each round the sides
-start at once on one core, where they meet the same noise, and each is compared with stock's of that
-round. The time to the start event can only be had from rounds in which they start one by one.
+Each side is a real minion with one inotify beacon. Its start-up time is the CPU time of all its
+processes until it has sent its start event, its beacon is watching, and its first jobs have ended.
 
-Python collects its older objects once in some 22,000 allocations, for 10 ms. Whether the last such
-collection falls inside a start-up is luck, which any change of config turns. So the rounds begin at
-points spread evenly over that cycle, the same for each side.
+That time varies between starts by several times what we add. So in each round all sides start at
+once on one core, where they meet the same noise, and each is compared with stock in that round. The
+wall time to the start event needs separate rounds, in which the sides start one by one.
+
+Python collects its older generation once in about 22,000 allocations, which takes 10 ms. Whether
+one more such collection falls inside a start-up is chance, and any change of config can alter it.
+So the rounds start at points spread evenly over that cycle, the same for each side.
 """
 
 import contextlib
@@ -30,7 +32,7 @@ from tests.support.waiting import wait_for
 
 ROUNDS = 64
 STOCK, EMPTY, OFF, ON = "Not installed", "An empty extension", "Installed, but off", "Everything on"
-#: The unit of each column, and how many of it make a second or a byte.
+#: Each column's unit, and the factor that converts seconds or bytes to it.
 UNITS = {
     "CPU": ("ms", 1e3),
     "To its start event": ("ms", 1e3),
@@ -47,7 +49,7 @@ salt_minion()
 
 
 def install_empty_extension(folder):
-    """This shows what Salt and Python spend on any extension."""
+    """Install an extension with no code, to show what any extension costs Salt and Python."""
     files = {
         "saltext/empty/__init__.py": "",
         "saltext_empty-1.dist-info/METADATA": "Name: saltext-empty\nVersion: 1\n",
@@ -74,7 +76,7 @@ def make_minions(scratch, master):
 
 
 def set_collector_phase(minions, folder, phase):
-    """Have `minions` begin a fraction `phase` of the way through the collector's cycle."""
+    """Make `minions` start a fraction `phase` of the way through the garbage collector's cycle."""
     young, middle, _ = gc.get_threshold()
     launcher = folder / Minion.program
     objects = int(phase * young * (middle + 1))
@@ -86,7 +88,7 @@ def set_collector_phase(minions, folder, phase):
 
 @contextlib.contextmanager
 def on_one_core():
-    """What is started in this block stays there."""
+    """Pin this process to one core for the block. Children started in it stay on that core."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})
     try:
@@ -96,14 +98,14 @@ def on_one_core():
 
 
 def cpu_time(process):
-    """Count the children that it has reaped too. Its own time is exact, and theirs is in ticks."""
+    """Return the CPU seconds of a process (exact) and of its reaped children (in clock ticks)."""
     clock = ~process.pid << 3 | 2  # What clock_getcpuclockid(3) returns, which Python lacks.
     times = process.cpu_times()
     return time.clock_gettime(clock) + times.children_user + times.children_system
 
 
-class Start:
-    """Follows one start of a minion."""
+class StartUp:
+    """Starts a minion and measures its start-up."""
 
     def __init__(self, minion, events):
         self._minion, self._events = minion, events
@@ -111,7 +113,7 @@ class Start:
         minion.spawn()
 
     def figures(self):
-        """Return nothing until it has settled."""
+        """Return the value of each column, or None until the start-up is over."""
         started = self._events.seen(f"salt/minion/{self._minion.id}/start")
         if not started:
             return None
@@ -119,7 +121,7 @@ class Start:
         if not self._watching_since:
             self._watching_since = inotify_descriptors(main.pid) and time.monotonic()
             return None
-        # The first tick of its schedule, which forks a job, comes just after that of its beacons.
+        # The scheduler's first tick, which forks a job, comes just after the beacons' first tick.
         if time.monotonic() < self._watching_since + 0.5 or any(map(is_alive, jobs)):
             return None
         stamp = datetime.fromisoformat(started[0][1]["_stamp"]).replace(tzinfo=timezone.utc)
@@ -128,18 +130,18 @@ class Start:
                 CPU: sum(map(cpu_time, processes)),
                 WALL: stamp.timestamp() - self._began,
                 RESIDENT: main.memory_info().rss,
-                PROPORTIONAL: sum(it.memory_full_info().pss for it in (supervisor, main)),
+                PROPORTIONAL: sum(process.memory_full_info().pss for process in (supervisor, main)),
             }
         return None
 
 
 def start_together(master, minions, columns):
-    """Return `columns` for each side."""
+    """Start the minions at the same time, and return ``{side: {column: value}}``."""
     with master.events() as events, contextlib.ExitStack() as running:
         for minion in minions.values():
             running.callback(minion.stop)
         with on_one_core():
-            starts = {side: Start(minion, events) for side, minion in minions.items()}
+            starts = {side: StartUp(minion, events) for side, minion in minions.items()}
         figures = dict.fromkeys(minions)
 
         def have_settled():
@@ -148,7 +150,9 @@ def start_together(master, minions, columns):
             return all(figures.values())
 
         wait_for(have_settled, "the minions to settle")
-    return {side: {column: it[column] for column in columns} for side, it in figures.items()}
+    return {
+        side: {column: values[column] for column in columns} for side, values in figures.items()
+    }
 
 
 def start_in_turn(master, minions, columns):
@@ -159,9 +163,13 @@ def start_in_turn(master, minions, columns):
 
 
 def describe(rounds, side, column):
-    """Give stock's mean, or another side's mean difference from it with its 95% interval."""
+    """Format stock's mean, or another side's mean difference from stock with its 95% interval."""
     unit, scale = UNITS[column]
-    pairs = [(it[STOCK][column], it[side][column]) for it in rounds if column in it[side]]
+    pairs = [
+        (results[STOCK][column], results[side][column])
+        for results in rounds
+        if column in results[side]
+    ]
     if side == STOCK:
         return f"{statistics.mean(stock for stock, _ in pairs) * scale:,.0f} {unit}"
     added = [(ours - stock) * scale for stock, ours in pairs]
@@ -184,7 +192,7 @@ def main(count=ROUNDS):
     print("\nA minion's footprint\n")
     print("| |", " | ".join(UNITS), "|\n" + "|---" * (len(UNITS) + 1) + "|")
     for side in minions:
-        print("|", " | ".join([side, *(describe(rounds, side, it) for it in UNITS)]), "|")
+        print("|", " | ".join([side, *(describe(rounds, side, column) for column in UNITS)]), "|")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Memory, descriptors and disk over 1,000 updates that each bring a commit, and 10,000 idle ones.
+"""Tracks memory, descriptors and disk over 1,000 commits and 10,000 idle git updates.
 
 Usage: python -m tests.bench.git_growth [SCALE], which multiplies the size of the repository.
 
@@ -10,7 +10,7 @@ import sys
 
 import psutil
 
-from tests.bench.git_common import add_commit, filled, say
+from tests.bench.git_common import add_commit, packed_repository, progress
 from tests.support.daemons import scratch_folder
 from tests.support.git_provider import Files, Pillars
 
@@ -18,15 +18,15 @@ COMMITS, IDLE_UPDATES = 1000, 10_000
 
 
 def main(scale=1):
-    process, dice = psutil.Process(), random.Random(0)
+    process, rng = psutil.Process(), random.Random(0)
     with scratch_folder() as folder:
-        bulk = {f"bulk/{it}": dice.randbytes(5000).hex() for it in range(100 * scale)}
-        repo = filled(folder / "repo", {**bulk, "pillar/a": ""})
+        bulk = {f"bulk/{number}": rng.randbytes(5000).hex() for number in range(100 * scale)}
+        repo = packed_repository(folder / "repo", {**bulk, "pillar/a": ""})
         repo.git("tag", "--annotate", "--message=x", "v1")
         files = Files(folder, [repo.url])
         pillars = Pillars(folder, [repo.url], git_pillar_root="pillar")
 
-        def bring_a_commit(number):
+        def commit_and_update(number):
             add_commit(repo, {"pillar/a": str(number)})
             files.update()
             pillars.update()
@@ -39,10 +39,10 @@ def main(scale=1):
         print(f"\nGrowth of the git provider, with a repository of {scale} MB\n")
         print("| After | Memory | Descriptors | Threads | Disk |\n|---|---|---|---|---|")
         for kind, count, step in (
-            ("commits", COMMITS, bring_a_commit),
+            ("commits", COMMITS, commit_and_update),
             ("idle updates", IDLE_UPDATES, stay_idle),
         ):
-            say(f"Growth: {count:,} {kind}")
+            progress(f"Growth: {count:,} {kind}")
             for number in range(1, count + 1):
                 step(number)
                 if number in (count // 10, count // 2, count):

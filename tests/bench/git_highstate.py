@@ -11,7 +11,14 @@ import time
 
 import psutil
 
-from tests.bench.git_common import Sample, compare_sides, compare_sizes, filled, peak_memory, say
+from tests.bench.git_common import (
+    Sample,
+    compare_sides,
+    compare_sizes,
+    packed_repository,
+    peak_memory,
+    progress,
+)
 from tests.bench.table import OURS
 from tests.support.daemons import Master, Minion, scratch_folder
 
@@ -24,21 +31,26 @@ TARGETS = {
 REMOTES, BRANCHES, FILES = 10, 100, 300
 
 
-def formulas(top, scale):
+def formulas(root, scale):
     """Return the URLs of the remotes, and the text of each file that their states manage."""
     urls, managed = [], {}
-    names = [f"formula{it}" for it in range(REMOTES)]
+    names = [f"formula{number}" for number in range(REMOTES)]
     for name in names:
         count = FILES * scale // REMOTES
-        files = {f"{name}/{it}.conf": f"{name} = {it}\n" * 50 for it in range(count)}
+        files = {f"{name}/{number}.conf": f"{name} = {number}\n" * 50 for number in range(count)}
         managed.update(files)
         files[f"{name}/init.sls"] = "".join(
-            f"{{{{ grains.out }}}}/{it}:\n  file.managed: [source: 'salt://{it}', makedirs: true]\n"
-            for it in files
+            f"{{{{ grains.out }}}}/{path}:\n"
+            f"  file.managed: [source: 'salt://{path}', makedirs: true]\n"
+            for path in files
         )
         if not urls:
             files["top.sls"] = f"base: {{'*': {names}}}"
-        urls.append(filled(top / name, files, [f"b{it}" for it in range(1, BRANCHES)]).url)
+        urls.append(
+            packed_repository(
+                root / name, files, [f"b{number}" for number in range(1, BRANCHES)]
+            ).url
+        )
     return urls, managed
 
 
@@ -51,7 +63,7 @@ def cpu_time(master):
 
 
 def wait_until_idle(master):
-    """Starting up is not part of the work."""
+    """Wait for the master's CPU use to drop, so that its start-up is not measured."""
     for _ in range(120):
         before = cpu_time(master)
         time.sleep(1)
@@ -60,28 +72,30 @@ def wait_until_idle(master):
 
 
 def measure(side, scale):
-    with scratch_folder() as top:
-        urls, managed = formulas(top, scale)
+    with scratch_folder() as root:
+        urls, managed = formulas(root, scale)
         master = Master(
-            top / "master",
+            root / "master",
             **({"hotpath": True} if side == OURS else {"gitfs_provider": "pygit2"}),
             fileserver_backend=["gitfs"],
             gitfs_remotes=urls,
             gitfs_update_interval=3600,
         )
-        minion = Minion(top / "minion", master, grains={"out": str(top / "out")})
+        minion = Minion(root / "minion", master, grains={"out": str(root / "out")})
         master.run("fileserver.update")
         with master, minion:
             for run in RUNS:
                 wait_until_idle(master)
-                say(f"  the {run} run")
+                progress(f"  the {run} run")
                 cpu, start = cpu_time(master), time.monotonic()
                 states = minion.ask("state.highstate", timeout=1800).values()
                 cpu, wall = cpu_time(master) - cpu, time.monotonic() - start
-                outcomes = [(it["result"], bool(it["changes"])) for it in states]
+                outcomes = [(state["result"], bool(state["changes"])) for state in states]
                 assert outcomes == [(True, run == "first")] * len(managed)
-                assert all((top / "out" / it).read_text() == text for it, text in managed.items())
-                peak = max(peak_memory(it.pid) for it in master.processes())
+                assert all(
+                    (root / "out" / path).read_text() == text for path, text in managed.items()
+                )
+                peak = max(peak_memory(process.pid) for process in master.processes())
                 yield Sample(f"Master CPU, {run} run", cpu, peak)
                 yield Sample(f"Wall time, {run} run", wall, peak)
 

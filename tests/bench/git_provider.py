@@ -1,4 +1,4 @@
-"""The git provider beside stock pygit2, through Salt's ``Fileserver`` and ``Pillar``.
+"""Compares the git provider with stock pygit2, through Salt's ``Fileserver`` and ``Pillar``.
 
 Usage: python -m tests.bench.git_provider [SCALE]
 
@@ -23,7 +23,7 @@ from tests.bench.git_common import (
     add_commit,
     compare_sides,
     compare_sizes,
-    filled,
+    packed_repository,
     peak_memory,
 )
 from tests.bench.table import OURS
@@ -58,43 +58,50 @@ ROUNDS = 5
 
 
 def paths(count):
-    return (f"d{it // 100}/f{it}.sls" for it in range(count))
+    return (f"d{number // 100}/f{number}.sls" for number in range(count))
 
 
 def states(count):
     """Return files of about a kilobyte."""
-    return {path: f"state-{it}: test.nop\n" * 50 for it, path in enumerate(paths(count))}
+    return {path: f"state-{number}: test.nop\n" * 50 for number, path in enumerate(paths(count))}
 
 
 class DistantServer(HttpServer):
-    """Answers after 50 ms. It runs git only for a request that it has not had before, and so takes
-    next to no CPU from the side that is measured, like a server on another machine."""
+    """An HTTP git server that answers after 50 ms.
+
+    It caches git's responses, so that like a server on another machine it takes almost no CPU from
+    the side that is measured.
+    """
 
     def __init__(self, root):
-        self.remembered = functools.cache(super().run_git)
+        self.cached_run_git = functools.cache(super().run_git)
         super().__init__(root)
 
     def run_git(self, *request):
         time.sleep(0.05)
-        return self.remembered(*request)
+        return self.cached_run_git(*request)
 
 
-class Scene:
-    """The repositories. Each method measures a group of rows with `opts`, in the cache `folder`."""
+class Scenario:
+    """The repositories, and one method for each group of rows.
 
-    def __init__(self, top, scale):
+    Each such method measures with the Salt options `opts` and a new cache in `folder`.
+    """
+
+    def __init__(self, root, scale):
         self.scale = scale
-        self.big = filled(top / "big", dict.fromkeys(paths(50_000 * scale), "a"))
-        self.small = filled(top / "small", states(SERVED * scale))
+        self.big = packed_repository(root / "big", dict.fromkeys(paths(50_000 * scale), "a"))
+        self.small = packed_repository(root / "small", states(SERVED * scale))
         self.small.git("reset", "--quiet", "--hard")
         self.pillars = [
-            Repository(top / f"p{it}", pillar_files(**{f"k{it}": it})) for it in range(5 * scale)
+            Repository(root / f"p{number}", pillar_files(**{f"k{number}": number}))
+            for number in range(5 * scale)
         ]
-        #: Each remote has a URL of its own, so that no side can do the work once for all.
-        self.aliases = [top / f"alias{it}" for it in range(50 * scale)]
+        #: Each remote has its own URL, so that neither side can share work between remotes.
+        self.aliases = [root / f"alias{number}" for number in range(50 * scale)]
         for alias in self.aliases:
             alias.symlink_to(self.pillars[0].path)
-        self.distant = None
+        self.distant_url = None
 
     def listing(self, folder, opts):
         files = Files(folder, [self.big.url], **opts)
@@ -113,30 +120,30 @@ class Scene:
         return samples
 
     def last_remote(self, folder, opts):
-        others = [f"file://{it}" for it in self.aliases[1:]]
+        others = [f"file://{alias}" for alias in self.aliases[1:]]
         files = Files(folder, [*others, self.small.url], **opts)
         return [serve(files.server, states(SERVED), work) for work in (FAR_COLD, FAR_WARM)]
 
     def updating(self, folder, opts):
-        remotes = [f"{self.distant}/{it.name}" for it in self.aliases]
+        remotes = [f"{self.distant_url}/{alias.name}" for alias in self.aliases]
         files, samples = Files(folder, remotes, **opts), []
-        complaints = logging.handlers.BufferingHandler(1000)
-        complaints.setLevel(logging.ERROR)
-        logging.root.addHandler(complaints)
+        errors = logging.handlers.BufferingHandler(1000)
+        errors.setLevel(logging.ERROR)
+        logging.root.addHandler(errors)
         with timing(samples, UPDATE, time.monotonic):
             files.update()
         assert files.files() == ["data.sls", "top.sls"]
-        assert not complaints.buffer
+        assert not errors.buffer
         return samples
 
     def pillar(self, folder, opts):
-        remotes = [f"master {it.url}" for it in self.pillars]
-        # With includes, Salt lists every remote's files for each remote: that work is square.
+        remotes = [f"master {repo.url}" for repo in self.pillars]
+        # With includes on, Salt lists every remote's files for each remote, which is quadratic.
         return [self._compile(Pillars(folder, remotes, git_pillar_includes=False, **opts))]
 
     def big_pillar(self, folder, opts):
         files = {**states(10_000 * self.scale), **pillar_files(pushes=0)}
-        repo, samples = filled(folder / "repo", files), []
+        repo, samples = packed_repository(folder / "repo", files), []
         pillars = Pillars(folder, [f"master {repo.url}"], **opts)
         assert pillars.compile() == {"pushes": 0}
         add_commit(repo, pillar_files(pushes=1))
@@ -147,14 +154,14 @@ class Scene:
         return samples
 
     def _compile(self, pillars, times=5):
-        samples, expected = [], {f"k{it}": it for it in range(len(self.pillars))}
+        samples, expected = [], {f"k{number}": number for number in range(len(self.pillars))}
         for _ in range(1 + times):
             with timing(samples, PILLAR):
                 assert pillars.compile() == expected
         return sorted(samples[1:])[times // 2]
 
     def without_git(self, folder, _):
-        """Return what the same work costs by other means."""
+        """Return what the same work costs without a git provider, for the column "Also"."""
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         assert plumb(self.big, "ls-tree", "-r", "master").count(b"\n") == 50_000 * self.scale
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -165,8 +172,8 @@ class Scene:
         for work in (COLD, WARM):
             found.append((work, "`roots`", serve(server, states(SERVED), work).seconds / SERVED))
 
-        names = [f"k{it}" for it in range(len(self.pillars))]
-        roots = {f"{name}.sls": f"{name}: {it}" for it, name in enumerate(names)}
+        names = [f"k{number}" for number in range(len(self.pillars))]
+        roots = {f"{name}.sls": f"{name}: {number}" for number, name in enumerate(names)}
         roots = Repository(folder / "roots", {**roots, "top.sls": f"base: {{'*': {names}}}"})
         pillars = Pillars(folder, [], ext_pillar=[], pillar_roots={"base": [str(roots.path)]})
         return [*found, (PILLAR, "`pillar_roots`", self._compile(pillars).seconds)]
@@ -180,7 +187,7 @@ def timing(samples, work, clock=time.process_time):
 
 
 def serve(server, files, work):
-    """Ask as a minion does: for the hash, and then for the content."""
+    """Request each file as a minion does: first its hash, and then its content."""
     digests = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}
     samples = []
     with timing(samples, work):
@@ -200,22 +207,22 @@ def in_a_new_process(group, side):
 
 
 @contextlib.contextmanager
-def staged(scale):
-    with scratch_folder() as top:
-        scene = Scene(top, scale)
-        with DistantServer(top) as server:
-            scene.distant = server.url
-            yield scene
+def running_scenario(scale):
+    with scratch_folder() as root:
+        scenario = Scenario(root, scale)
+        with DistantServer(root) as server:
+            scenario.distant_url = server.url
+            yield scenario
 
 
-def measure(scene, side):
+def measure(scenario, side):
     for group in (
-        scene.listing,
-        scene.first_remote,
-        scene.last_remote,
-        scene.updating,
-        scene.pillar,
-        scene.big_pillar,
+        scenario.listing,
+        scenario.first_remote,
+        scenario.last_remote,
+        scenario.updating,
+        scenario.pillar,
+        scenario.big_pillar,
     ):
         yield from in_a_new_process(group, side)
 
@@ -224,22 +231,22 @@ def main(scale=1):
     logging.root.setLevel(logging.WARNING)  # As in a daemon.
 
     def for_each_file(side):
-        for it in measure(scene, side):
-            is_total = it.work in (COLD, WARM, FAR_COLD, FAR_WARM, IDLE)
-            yield it._replace(seconds=it.seconds / SERVED) if is_total else it
+        for sample in measure(scenario, side):
+            is_total = sample.work in (COLD, WARM, FAR_COLD, FAR_WARM, IDLE)
+            yield sample._replace(seconds=sample.seconds / SERVED) if is_total else sample
         if side == OURS:
-            yield from in_a_new_process(scene.without_git, side)
+            yield from in_a_new_process(scenario.without_git, side)
 
-    def at(size):
-        with staged(size) as scene:
+    def measure_at_size(size):
+        with running_scenario(size) as scenario:
             for _ in range(ROUNDS):
-                yield from measure(scene, OURS)
+                yield from measure(scenario, OURS)
 
     if scale == 1:
-        with staged(1) as scene:
+        with running_scenario(1) as scenario:
             compare_sides(TITLE, TARGETS, for_each_file, ROUNDS)
     else:
-        compare_sizes(TITLE, scale, at)
+        compare_sizes(TITLE, scale, measure_at_size)
 
 
 if __name__ == "__main__":

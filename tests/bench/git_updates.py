@@ -1,9 +1,9 @@
-"""The CPU that gitfs needs for the update after each kind of push, at two sizes of repository.
+"""Measures the CPU time of a gitfs update after each kind of push, at two sizes of repository.
 
 Usage: python -m tests.bench.git_updates [--transport git] [--depth 1] [--no-stock] [TABLE ...]
 
-Each side updates in a process of its own, so the figures leave out the server's work.
-On Salt 3008 stock cannot fetch from our ``git://`` server, so use that with ``--no-stock``.
+Each side updates in its own process, so the figures leave out the server's work. On Salt 3008 stock
+cannot fetch from our ``git://`` server, so use that transport with ``--no-stock``.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import contextlib
 import statistics
 import time
 
-from tests.bench.git_common import PROVIDERS, peak_memory, say
+from tests.bench.git_common import PROVIDERS, peak_memory, progress
 from tests.bench.table import OURS, STOCK, duration, figure
 from tests.support.daemons import scratch_folder
 from tests.support.git import git
@@ -83,7 +83,7 @@ def pushes(repo):
         yield "A new commit of the submodule"
 
 
-#: What each table counts, its two sizes, and what builds its repository.
+#: For each table: the unit of its size, its two sizes, and the function that builds its repository.
 TABLES = {
     "history": ("commits", (3000, 30_000), long_history),
     "tree": ("files", (5000, 50_000), big_tree),
@@ -156,7 +156,7 @@ def measure(build, size, sides, options):
                 for _ in range(MANY_PUSHES if build in (long_history, big_tree) else 0):
                     repo.push("master", "master")
                     record(f"One commit, the mean of {MANY_PUSHES}")
-    # A mean has the merges of packs in it, which a median would hide.
+    # The mean includes the occasional merge of packs, which a median would hide.
     return {
         side: {
             row: (statistics.mean if "mean" in row else statistics.median)(times)
@@ -170,7 +170,7 @@ def compare(name, options):
     what, sizes, build = TABLES[name]
     results = []
     for size, sides in zip(sizes, ([OURS], [OURS] if options.no_stock else [STOCK, OURS])):
-        say(f"Updates: {size:,} {what}")
+        progress(f"Updates: {size:,} {what}")
         results.append(measure(build, size, sides, options))
     (small, _), (big, peaks) = results
     print(f"\nUpdates over {options.transport}://, with {sizes[1]:,} {what}\n")

@@ -1,6 +1,7 @@
-"""A herd of minions signs in and asks for pillars at once: ``python -m tests.bench.herd --help``.
+"""A thundering herd: many minions sign in and request their pillars at the same time.
 
-The master is real. A minion sends each request three times, and then makes a new one.
+The master is real and the minions are simulated. As in Salt, a minion tries each request three
+times, and then makes a new request. For the options: ``python -m tests.bench.herd --help``.
 """
 
 import argparse
@@ -22,6 +23,8 @@ TRIES = 3
 
 @dataclass(frozen=True)
 class Herd:
+    """The parameters of a run. `main` has the help for each."""
+
     minions: int = 80
     workers: int = 5
     pillar: float = 1
@@ -56,14 +59,14 @@ class Outcome:
 
 
 class Channel:
-    """A REQ socket that times out as Salt's does: by reconnecting, or like 3006.6 by waiting on."""
+    """A REQ socket that handles a timeout as Salt does: it reconnects or, like 3006.6, waits on."""
 
     def __init__(self, fleet, stays_connected):
         self._context = zmq.asyncio.Context.shadow(fleet.context.underlying)
         self._uri = fleet.uri
         self._stays_connected = stays_connected
         self._socket = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._tries = []
 
     async def ask(self, request, timeout):
@@ -81,7 +84,7 @@ class Channel:
             self._close()
 
     async def _exchange(self, request):
-        async with self._turn:
+        async with self._lock:
             if self._socket is None:
                 self._socket = self._context.socket(zmq.REQ)
                 self._socket.connect(self._uri)
@@ -96,8 +99,8 @@ class Channel:
             self._socket = None
 
 
-async def stampede(fleet, herd):
-    """Return the seconds after which each minion had its pillar."""
+async def run_herd(fleet, herd):
+    """Start all minions at once, and return the seconds after which each had its pillar."""
     members = [Member(fleet, f"minion-{number}") for number in range(herd.minions)]
     served = []
 
@@ -128,22 +131,23 @@ async def stampede(fleet, herd):
 
 
 def measure(herd, *, hotpath):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with (
         scratch_folder() as folder,
         PillarMaster(folder / "master", worker_threads=herd.workers, hotpath=hotpath) as master,
         Fleet(folder / "fleet", master) as fleet,
     ):
-        # A worker's first pillar loads modules. Stock may deal two to one worker, so wait for none.
-        scout = fleet.sign_in("scout")
+        # Warm up the workers, whose first pillar loads modules. Stock may give two requests to one
+        # worker, so there we cannot wait until each worker holds one.
+        warm_up_minion = fleet.sign_in("scout")
         if hotpath:
-            with stuck_workers(master, scout, herd.workers) as (sockets, _):
+            with stuck_workers(master, warm_up_minion, herd.workers) as (sockets, _):
                 pass
         else:
-            sockets = [fleet.send(scout.pillar_request()) for _ in range(2 * herd.workers)]
+            sockets = [fleet.send(warm_up_minion.pillar_request()) for _ in range(2 * herd.workers)]
         list(map(receive, sockets))
-        served_at = asyncio.run(stampede(fleet, herd))
+        served_at = asyncio.run(run_herd(fleet, herd))
         return Outcome(herd, served_at, len(master.renders("herd")))
 
 
@@ -158,9 +162,9 @@ def main():
     add("--stay-connected", action="store_true", help="time out as 3006.6 minions do")
     add("--signed-in", action="store_true", help="sign in before the clock starts")
     add("--stock", action="store_true", help="leave hotpath off")
-    given = vars(parser.parse_args())
-    is_stock = given.pop("stock", False)
-    herd = Herd(**given)
+    options = vars(parser.parse_args())
+    is_stock = options.pop("stock", False)
+    herd = Herd(**options)
     print(herd, measure(herd, hotpath=not is_stock), sep="\n")
 
 

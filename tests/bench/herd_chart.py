@@ -1,4 +1,4 @@
-"""Draws the herds, on stock Salt and on the broker: ``python -m tests.bench.herd_chart``."""
+"""Runs and draws the herds, on stock and on the broker: ``python -m tests.bench.herd_chart``."""
 
 import dataclasses
 from pathlib import Path
@@ -12,7 +12,7 @@ CHART = Path(__file__).parents[2] / "docs" / "herd.svg"
 COLOURS = {STOCK: "#d55e00", OURS: "#0072b2"}
 
 SMALL = Herd(signed_in=True)
-#: Each herd, and how many times the ideal it may take.
+#: Each herd, and its target as a multiple of the ideal time.
 HERDS = {
     "80 minions": (SMALL, 1.25),
     "80 minions that stay connected": (dataclasses.replace(SMALL, stay_connected=True), 1.5),

@@ -1,4 +1,4 @@
-"""Well-known file watchers, to show beside the beacon."""
+"""Well-known file watchers, measured for comparison with the inotify beacon."""
 
 import subprocess
 import sys
@@ -21,7 +21,7 @@ while True:
 
 
 class Watcher:
-    """Runs a command that says when it is watching, and then prints a line for each new file."""
+    """Runs a command that prints when its watches are set up, and then a line for each new file."""
 
     def __init__(self, *command):
         self._command = command
@@ -32,7 +32,7 @@ class Watcher:
         self._process = subprocess.Popen(self._command, stdout=self._output, stderr=self._output)
         wait_for(lambda: "Watches established." in self._printed(), "the watches")
         start_up = self._printed().partition("Start-up took ")[2]
-        self.cpu_to_watch = self.cpu() - float(start_up or 0)
+        self.cpu_to_watch = self.cpu_seconds() - float(start_up or 0)
         self._lines = self._printed().count("\n")
         return self
 
@@ -47,8 +47,8 @@ class Watcher:
         self._lines += events
         wait_for(lambda: self._printed().count("\n") == self._lines, "every event")
 
-    def cpu(self):
-        """Return the CPU seconds of all its threads, finer than `psutil` gives them."""
+    def cpu_seconds(self):
+        """Return the CPU time of all the command's threads, more precisely than `psutil` does."""
         stats = Path(f"/proc/{self._process.pid}/task").glob("*/schedstat")
         return sum(int(stat.read_text().split()[0]) for stat in stats) / 1e9
 

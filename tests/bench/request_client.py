@@ -1,6 +1,6 @@
-"""The request client's CPU time beside stock Salt's: ``python -m tests.bench.request_client``.
+"""Compares the request client's CPU time with stock's: ``python -m tests.bench.request_client``.
 
-The time is that of the whole process, native threads included. The echoing peer is another process.
+Times are those of the whole process, native threads included. The echo server is another process.
 """
 
 import functools
@@ -46,7 +46,7 @@ def open_send_close(loop, connect, load, count):
 
 
 def open_anew_send_close(loop, connect, load, count):
-    """Clients whose options differ share no connection."""
+    """Give each client other options, so that none can reuse the previous one's connection."""
     idle = itertools.count(300)
     return open_send_close(loop, lambda: connect(tcp_keepalive_idle=next(idle)), load, count)
 
@@ -66,7 +66,8 @@ def awaiting(steps):
     return run
 
 
-#: Name, steps, bytes in a load, requests in a round, and how much cheaper we aim to be.
+#: Each row: its name, its steps, the bytes in a load, the requests in a round, and the target
+#: ratio.
 WORK = [
     ("Client round trip, 200 B", one_by_one, 200, 1000, 2),
     ("The same, 64 at once", many_at_once, 200, 1024, 2.5),
@@ -85,7 +86,7 @@ def cost(uri, hotpath, steps, load, count):
         return (time.process_time() - start) / count
 
 
-def floor(uri, load, count):
+def pyzmq_cost(uri, load, count):
     """Return the same for a blocking pyzmq socket, which has no event loop and no timeouts."""
     with zmq.Context() as context, context.socket(zmq.REQ) as socket:
         socket.connect(uri)
@@ -103,7 +104,7 @@ def measure(uri):
         for side in SIDES:
             table.record(work, side, cost(uri, side == OURS, steps, load, count))
         if steps in (one_by_one, many_at_once):
-            table.record(work, "blocking pyzmq", floor(uri, load, count))
+            table.record(work, "blocking pyzmq", pyzmq_cost(uri, load, count))
     return table
 
 

@@ -1,6 +1,9 @@
-"""A healthy minion beside slow peers: ``python -m tests.bench.slow_peers [SCENE | SIDE ...]``.
+"""Measures how long a healthy minion waits while slow or heavy peers use the same master.
 
-Each scene runs on a real master at default settings, in a network with small socket buffers.
+Usage: python -m tests.bench.slow_peers [SCENARIO | SIDE ...]
+
+Each scenario runs on a real master at default settings, in a network namespace with small socket
+buffers.
 """
 
 import contextlib
@@ -22,10 +25,10 @@ from tests.support.slow_peers import SlowPeers, in_small_buffer_network, peak_gr
 
 WORKERS = 5
 TIMEOUT_SECONDS = 40
-LONGEST_SCENE_SECONDS = 600
+MAX_SCENARIO_SECONDS = 600
 
 
-#: A job cache that takes as long as a return says, and keeps nothing.
+#: A job cache that stores nothing, and sleeps for the ``seconds`` that a return names.
 JOB_CACHE = """
 import time
 
@@ -45,8 +48,10 @@ def returner(load):
 
 @dataclass(frozen=True)
 class SlowLinks:
+    """A scenario in which many minions upload or download over slow links."""
+
     minions: int
-    #: The size of each one's return. Without one, it downloads a chunk of 1 MiB.
+    #: The size of each minion's return. With 0, each downloads a chunk of 1 MiB instead.
     upload: int = 0
 
     @property
@@ -59,7 +64,7 @@ class SlowLinks:
 
     @contextlib.contextmanager
     def play(self, master, fleet, members):
-        """Yield a function that tells whether the scene goes on, and one for its outcome."""
+        """Start the scenario. Yield two functions: whether it still runs, and its outcome."""
         requests = [
             return_request(member, self.upload) if self.upload else PROBES["File chunk"](member)
             for member in members[: self.minions]
@@ -69,7 +74,7 @@ class SlowLinks:
                 peers.add([request])
 
             def outcome():
-                # An error is a short string in the clear.
+                # An error reply is a short unencrypted string.
                 served = sum(len(reply) >= 64 for reply in peers.replies)
                 return f"{served:,} served, {len(peers.cut_off):,} cut off"
 
@@ -78,12 +83,12 @@ class SlowLinks:
 
 @dataclass(frozen=True)
 class Clients:
-    """Connections on a fast link, each of which sends its request again once it is answered."""
+    """A scenario of clients on a fast link, each of which repeats its request once answered."""
 
     title: str
     count: int
     make_request: Callable
-    #: How long they go on. Without that, each sends one request.
+    #: How long the clients keep repeating. With 0, each sends one request.
     seconds: int = 0
     minions: int = 1
 
@@ -93,7 +98,7 @@ class Clients:
     @contextlib.contextmanager
     def play(self, master, fleet, members):
         request, answered_at = self.make_request(members[0]), []
-        # In the healthy minion's context, they would share its I/O thread.
+        # Use another context, so that they do not share the healthy minion's I/O thread.
         context = zmq.Context()
         sockets = [context.socket(zmq.DEALER) for _ in range(self.count)]
         start = time.monotonic()
@@ -104,7 +109,7 @@ class Clients:
                 socket.connect(fleet.uri)
                 socket.send_multipart([b"", request], copy=False)
                 poller.register(socket, zmq.POLLIN)
-            while poller.sockets and (ready := poller.poll(1000 * LONGEST_SCENE_SECONDS)):
+            while poller.sockets and (ready := poller.poll(1000 * MAX_SCENARIO_SECONDS)):
                 for socket, _ in ready:
                     socket.recv_multipart()
                     answered_at.append(time.monotonic() - start)
@@ -122,8 +127,8 @@ class Clients:
             context.destroy(linger=0)
 
 
-def forged(size):
-    """Return what makes a request in the old protocol, under no key of the master's."""
+def undecryptable_request(size):
+    """Return a builder of protocol 2 requests that no key of the master's can decrypt."""
     return lambda _: salt.payload.dumps({"enc": "aes", "load": bytes(size), "version": 2})
 
 
@@ -131,15 +136,15 @@ def slow_return(member):
     return member.request("_return", jid="1" * 20, fun="test.ping", seconds=0.5, **{"return": 1})
 
 
-SCENES = {
+SCENARIOS = {
     "idle": SlowLinks(0),
     "down": SlowLinks(400),
     "down-x10": SlowLinks(4000),
     "up": SlowLinks(40, upload=5_000_000),
     "up-x10": SlowLinks(400, upload=5_000_000),
     "returns": Clients("One minion's 30 returns of 0.5 s", 30, slow_return),
-    "large": Clients("4 strangers send 100 MB", 4, forged(100_000_000), seconds=10),
-    "medium": Clients("200 strangers send 1 MB", 200, forged(1_000_000), seconds=10),
+    "large": Clients("4 strangers send 100 MB", 4, undecryptable_request(100_000_000), seconds=10),
+    "medium": Clients("200 strangers send 1 MB", 200, undecryptable_request(1_000_000), seconds=10),
     "nested": Clients(
         "200 strangers send deep nesting", 200, lambda _: b"\x91" * 10**6, seconds=10
     ),
@@ -154,7 +159,7 @@ PROBES = {
 }
 
 
-def time_of(member, request):
+def seconds_to_reply(member, request):
     """Return the seconds to the reply on a new connection, or the timeout if none comes."""
     start = time.monotonic()
     socket = member.fleet.send(request, rcvtimeo=1000 * TIMEOUT_SECONDS, linger=0)
@@ -163,17 +168,17 @@ def time_of(member, request):
     return time.monotonic() - start
 
 
-def measure(scene, master, healthy, members):
-    """Return the cells of a row. The probes run from the scene's start to its end."""
+def measure(scenario, master, healthy, members):
+    """Return the cells of a row. The probes run from the scenario's start to its end."""
     worst = dict.fromkeys(PROBES, 0)
     with (
         peak_growth(master.queue_process()) as growth,
-        scene.play(master, healthy.fleet, members) as (goes_on, outcome),
+        scenario.play(master, healthy.fleet, members) as (is_running, outcome),
     ):
         start = time.monotonic()
-        while time.monotonic() - start < (LONGEST_SCENE_SECONDS if goes_on() else 5):
+        while time.monotonic() - start < (MAX_SCENARIO_SECONDS if is_running() else 5):
             for name, probe in PROBES.items():
-                worst[name] = max(worst[name], time_of(healthy, probe(healthy)))
+                worst[name] = max(worst[name], seconds_to_reply(healthy, probe(healthy)))
             time.sleep(1)
     return [*map(duration, worst.values()), outcome(), f"{growth() >> 20:,} MiB"]
 
@@ -189,12 +194,12 @@ def sign_in_all(fleet, count):
 
 def main(names):
     sides = [side for side in SIDES if side in names] or SIDES
-    scenes = [SCENES[name] for name in names if name not in SIDES] or SCENES.values()
+    scenarios = [SCENARIOS[name] for name in names if name not in SIDES] or SCENARIOS.values()
     columns = ["Other peers", "Master", *PROBES, "Their requests", "Queue's growth"]
     print("\nA healthy minion's longest wait (wall)\n")
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for side in sides:
-        # Stock holds a request's time in the queue against it, and the requests are made early.
+        # The requests are built early, and stock counts time in the queue towards their TTL.
         config = {"hotpath": side == OURS, "request_server_ttl": 3600, "minimum_auth_version": 2}
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(scratch_folder())
@@ -207,21 +212,21 @@ def main(names):
             fleet = stack.enter_context(Fleet(folder / "fleet", master))
             (master.states / "big").write_bytes(os.urandom(1 << 20))
             healthy = fleet.sign_in("healthy")
-            members = sign_in_all(fleet, max(scene.minions for scene in scenes))
+            members = sign_in_all(fleet, max(scenario.minions for scenario in scenarios))
             # A worker's first request of each kind loads modules.
             for probe in PROBES.values():
                 for socket in [fleet.send(probe(healthy)) for _ in range(4 * WORKERS)]:
                     receive(socket)
-            for scene in scenes:
-                cells = [scene, side, *measure(scene, master, healthy, members)]
+            for scenario in scenarios:
+                cells = [scenario, side, *measure(scenario, master, healthy, members)]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--inside"]:
         main(sys.argv[2:])
-    elif unknown := set(sys.argv[1:]) - {*SCENES, *SIDES}:
-        sys.exit(f"Unknown: {', '.join(unknown)}. There are: {', '.join([*SCENES, *SIDES])}.")
+    elif unknown := set(sys.argv[1:]) - {*SCENARIOS, *SIDES}:
+        sys.exit(f"Unknown: {', '.join(unknown)}. There are: {', '.join([*SCENARIOS, *SIDES])}.")
     else:
         command = [sys.executable, "-u", "-m", __spec__.name, "--inside", *sys.argv[1:]]
         sys.exit(subprocess.call(in_small_buffer_network(*command)))

@@ -9,14 +9,14 @@ SIDES = (STOCK, OURS)
 
 
 class Table:
-    """`targets` gives each row's name, and how many times cheaper ours must be, or None."""
+    """`targets` maps each row's name to how many times cheaper hotpath should be, or to None."""
 
     def __init__(self, title, targets):
         self.title, self.targets = title, targets
         self.rounds = {work: defaultdict(list) for work in targets}
 
     def record(self, work, side, seconds):
-        """Add one round. `side` is `STOCK`, `OURS`, or the name of something else to show."""
+        """Add one round. `side` is `STOCK`, `OURS`, or the name of another tool for comparison."""
         self.rounds[work][side].append(seconds)
 
     def median(self, work, side):
@@ -30,7 +30,7 @@ class Table:
 
     def _cells(self, work):
         rounds, target = self.rounds[work], self.targets[work]
-        # Neighbouring rounds met the same noise, so their ratio is steadier than either time.
+        # Both sides of a round meet the same noise, so their ratio is steadier than either time.
         ratios = sorted(theirs / ours for theirs, ours in zip(rounds[STOCK], rounds[OURS]))
         ratio = statistics.median(ratios)
         yield from (duration(self.median(work, side)) for side in SIDES)
@@ -41,7 +41,7 @@ class Table:
 
 
 def figure(number):
-    """Give no more digits than these machines can repeat."""
+    """Format a number with no more digits than a measurement can reproduce."""
     return f"{number:,.0f}" if number >= 10 else f"{number:.1f}" if number >= 1 else f"{number:.2f}"
 
 

@@ -1,4 +1,9 @@
-"""``make demo``: plays each fault on stock Salt and then with ``hotpath: true``."""
+"""``make demo``: reproduces each fault of Salt, first on stock and then with ``hotpath: true``.
+
+Each scenario is a module with a function ``play(folder, hotpath, progress)``, which returns
+``{label: measurement}``. The first line of its docstring is its title. The integration tests run
+the same scenarios.
+"""
 
 import functools
 import logging
@@ -11,27 +16,27 @@ import salt.version
 from tests.faults import dead_lock_holder, leaky_refresh, lost_reply, stuck_master
 from tests.support.daemons import scratch_folder
 
-SCENES = (leaky_refresh, dead_lock_holder, lost_reply, stuck_master)
+SCENARIOS = (leaky_refresh, dead_lock_holder, lost_reply, stuck_master)
 SIDES = {"stock": False, "hotpath: true": True}
 
 
 def main():
     logging.disable()
-    # Unwinding is what stops the daemons and removes their folders.
+    # SystemExit runs the cleanup that stops the daemons and removes their folders.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit("Stopped."))
     began = time.monotonic()
 
-    def say(side, text):
+    def progress(side, text):
         print(f"  {time.monotonic() - began:4.0f} s  {side:13}  {text}", flush=True)
 
     rows = [(f"Salt {salt.version.__version__}", *SIDES)]
-    for number, scene in enumerate(SCENES, 1):
-        print(f"\n[{number}/{len(SCENES)}] {scene.__doc__.splitlines()[0]}", flush=True)
+    for number, scenario in enumerate(SCENARIOS, 1):
+        print(f"\n[{number}/{len(SCENARIOS)}] {scenario.__doc__.splitlines()[0]}", flush=True)
         results = []
         for side, hotpath in SIDES.items():
             with scratch_folder() as folder:
-                results.append(scene.play(folder, hotpath, functools.partial(say, side)))
+                results.append(scenario.play(folder, hotpath, functools.partial(progress, side)))
         rows += [(label, *(str(result[label]) for result in results)) for label in results[0]]
     print(f"\n{table(rows)}")
 

@@ -7,7 +7,7 @@ from tests.support.git import Repository, git, pillar_files
 from tests.support.git_locks import BRANCH, Stall, kill_all
 from tests.support.waiting import wait_for
 
-#: What the master logs for an update that it skips, and for one that git refuses.
+#: What the master logs when it skips an update, and when git refuses one.
 FAILURES = ("Update lock file is present", "Exception caught while fetching")
 ENOUGH_FAILURES = 3
 
@@ -16,7 +16,7 @@ FAILED = "Git updates that failed after the kill"
 DELAY = "Seconds from the kill to the next commit"
 
 
-def play(folder, hotpath, say):
+def play(folder, hotpath, progress):
     upstream = Repository(folder / "pillar.git", pillar_files(version="stale"))
     master = Master(
         folder / "master",
@@ -31,12 +31,12 @@ def play(folder, hotpath, say):
     def failures():
         return sum(map(master.log().count, FAILURES))
 
-    say("Starting a master whose pillar comes from git")
+    progress("Starting a master whose pillar comes from git")
     with master:
         (ref,) = wait_for(lambda: list(cache.glob(f"*/_/.git/{BRANCH}")), "the first fetch")
         git_dir = ref.parents[3]
 
-        say("Killing its updater, and git with it, in the middle of a fetch")
+        progress("Killing its updater, and git with it, in the middle of a fetch")
         stall = Stall(git_dir)
         commit = upstream.commit(pillar_files(version="current"))
         git_pids = stall.wait()
@@ -48,7 +48,7 @@ def play(folder, hotpath, say):
         def arrived():
             return git(git_dir, "rev-parse", BRANCH) == commit
 
-        say("Waiting for the master to restart the updater and try again")
+        progress("Waiting for the master to restart the updater and try again")
         wait_for(
             lambda: arrived() or failures() - earlier >= ENOUGH_FAILURES, "an update", interval=0.2
         )

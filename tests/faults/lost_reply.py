@@ -14,13 +14,14 @@ ANSWERED = f"Jobs answered after one lost reply (of {JOBS})"
 GIVEN_UP = "Job returns that the minion gave up on"
 
 
-def play(folder, hotpath, say):
-    say("starting a master")
+def play(folder, hotpath, progress):
+    progress("starting a master")
     with Master(folder / "master") as master:
-        return lose_a_reply(master, folder, hotpath, say)
+        return lose_a_reply(master, folder, hotpath, progress)
 
 
-def lose_a_reply(master, folder, hotpath, say):
+def lose_a_reply(master, folder, hotpath, progress):
+    """Run the scenario with a `master` that is already up."""
     with Relay(master) as relay, master.events() as events:
         minion = Minion(
             folder / "minion",
@@ -32,16 +33,16 @@ def lose_a_reply(master, folder, hotpath, say):
             return_retry_timer=2,
             return_retry_timer_max=3,
         )
-        say("starting a minion")
+        progress("starting a minion")
         with minion, salt.client.LocalClient(mopts=master.opts) as client:
-            say("dropping the master's reply to one job return")
+            progress("dropping the master's reply to one job return")
             minion.ask("test.ping")
             wait_for(lambda: not relay.unanswered, "the minion to be quiet")
             relay.drop_next.set()
             client.cmd_async(minion.id, "test.ping")
             wait_for(lambda: not relay.drop_next.is_set(), "a reply to drop")
 
-            say(f"running {JOBS} more jobs")
+            progress(f"running {JOBS} more jobs")
             jobs = [client.cmd_async(minion.id, "test.echo", ["later job"]) for _ in range(JOBS)]
 
             def answered():
@@ -51,7 +52,7 @@ def lose_a_reply(master, folder, hotpath, say):
                 lines = minion.log().splitlines()
                 return sum("Timeout encountered" in line and "later job" in line for line in lines)
 
-            # Not their sum: a slow master still takes a return that the minion has given up on.
+            # Not their sum: a slow master can still accept a return that the minion gave up on.
             wait_for(
                 lambda: max(answered(), given_up()) >= JOBS, "the jobs to be answered or dropped"
             )
@@ -59,7 +60,7 @@ def lose_a_reply(master, folder, hotpath, say):
 
 
 class Relay:
-    """Stands between minions and a master's request port, and can lose a reply."""
+    """A proxy in front of a master's request port that can drop one reply."""
 
     def __init__(self, master):
         self.drop_next = threading.Event()

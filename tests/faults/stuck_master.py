@@ -14,16 +14,17 @@ from tests.support.waiting import wait_for
 LINES = "Log lines a second behind a stuck master"
 CPU = "Minion's CPU behind a stuck master (%)"
 RECOVERED = "Minion comes up when the master recovers"
+#: More log lines a second than this count as a log storm.
 STORM_LINES = 1000
 
 _FAILED_ATTEMPT = b"Error while bringing up minion"
 _WATCH_SECONDS = 3
 
 
-def play(folder, hotpath, say):
-    say("starting a master")
+def play(folder, hotpath, progress):
+    progress("starting a master")
     with Master(folder / "master", ext_pillar=slow_pillar(folder / "master")) as master:
-        return stall(master, folder, hotpath, say)
+        return stall(master, folder, hotpath, progress)
 
 
 def slow_pillar(root):
@@ -32,7 +33,8 @@ def slow_pillar(root):
     return [{"cmd_json": shlex.join(["sh", "-c", f"{script}; echo {{}}"])}]
 
 
-def stall(master, folder, hotpath, say):
+def stall(master, folder, hotpath, progress):
+    """Run the scenario with a `master` that is already up and has `slow_pillar`."""
     minion = Minion(
         folder / "minion",
         master,
@@ -41,7 +43,7 @@ def stall(master, folder, hotpath, say):
         log_level="quiet",
         mine_enabled=False,
         acceptance_wait_time=1,
-        # By default, 3007 and later repeat a sign-in for ever and log no failed attempt.
+        # By default, 3007 and later retry a sign-in for ever and log no failed attempt.
         master_tries=1,
         auth_timeout=5,
         auth_tries=1,
@@ -51,7 +53,7 @@ def stall(master, folder, hotpath, say):
     with contextlib.ExitStack() as stack:
         events = stack.enter_context(master.events())
         stack.callback(minion.stop)
-        with _frozen_at_the_first_pillar(master, minion, say):
+        with _frozen_at_the_first_pillar(master, minion, progress):
             # The first attempt fails at the pillar. The second may not get that far.
             before = _log_start(minion).count(_FAILED_ATTEMPT)
             wait_for(
@@ -59,28 +61,28 @@ def stall(master, folder, hotpath, say):
                 "two attempts to fail",
                 interval=0.1,
             )
-            say("watching the minion")
+            progress("watching the minion")
             lines, cpu = _watch(minion)
 
-        say("letting the master go on")
+        progress("letting the master go on")
 
         def has_started():
             return events.seen(f"salt/minion/{minion.id}/start")
 
-        # A minion in a storm no longer tries to reach the master, and fills the disk meanwhile.
-        patience = 3 if lines > STORM_LINES else 90
+        # In a log storm the minion no longer tries to connect, and a long wait fills the disk.
+        timeout = 3 if lines > STORM_LINES else 90
         with contextlib.suppress(TimeoutError):
-            wait_for(has_started, "the minion", timeout=patience)
+            wait_for(has_started, "the minion", timeout=timeout)
         return {LINES: round(lines), CPU: round(cpu), RECOVERED: bool(has_started())}
 
 
 @contextlib.contextmanager
-def _frozen_at_the_first_pillar(master, minion, say):
+def _frozen_at_the_first_pillar(master, minion, progress):
     hold, held = master.root / "hold", master.root / "held"
     held.unlink(missing_ok=True)
     hold.touch()
     try:
-        say("starting a minion, and freezing the master at its pillar")
+        progress("starting a minion, and freezing the master at its pillar")
         minion.spawn()
         wait_for(held.exists, "the minion to ask for its pillar")
         master.signal(signal.SIGSTOP)
@@ -100,7 +102,7 @@ def _watch(minion):
     """Return the minion's log lines a second, and its share of one CPU in percent."""
 
     def cpu_seconds():
-        return sum(minion.from_each_process(lambda it: sum(it.cpu_times()[:2])))
+        return sum(minion.from_each_process(lambda process: sum(process.cpu_times()[:2])))
 
     with minion.log_file.open("rb") as log:
         log.seek(0, 2)

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that install the package as an operator would."""
+
 import pytest
 
 from tests.install.onedir import Onedir
@@ -13,9 +15,9 @@ def _onedirs():
 
 @pytest.fixture
 def onedir_of(_onedirs, monkeypatch):
-    """Return a Salt's install, which all tests share, with nothing in its extras folder."""
+    """Return a function that gives a Salt version's shared `Onedir`, with its extras emptied."""
     folder, built = _onedirs
-    # Daemons inherit this, and their user may not be allowed into the checkout.
+    # Daemons inherit the working directory, and their user may have no access to the checkout.
     monkeypatch.chdir(folder)
 
     def fresh(salt):

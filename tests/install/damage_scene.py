@@ -1,7 +1,8 @@
-"""Runs ``salt-run hotpath.doctor`` once for each damage to the package, and prints what happened.
+"""Damages the installed package in each given way, and runs ``salt-run hotpath.doctor`` on it.
 
-It is a program for the packaged install's Python, which imports Salt once and forks for each case.
-Its arguments are the master's config folder, and a JSON file of the cases.
+``test_damage.py`` runs this script with the onedir install's Python. It imports Salt once, forks
+for each case, and prints each case's output in a JSON list. Its arguments are the master's config
+folder and a JSON file of the cases.
 """
 
 import contextlib
@@ -33,13 +34,13 @@ def damaged(path, how):
     path.rename(original)
     if how == "truncated":
         whole = original.read_bytes()
-        # At the end of a statement, where it still compiles.
+        # Cut at the end of a statement, so that the file still compiles.
         path.write_bytes(whole[: whole.rfind(b"\n\n\n", 0, len(whole) // 2) + 1 or len(whole) // 2])
     yield
     original.replace(path)
 
 
-def play(conf, how):
+def run_doctor(conf, how):
     opts = salt.config.master_config(f"{conf}/master")
     if how == "unreadable":
         salt.utils.verify.check_user(opts["user"])
@@ -47,24 +48,24 @@ def play(conf, how):
     sys.argv = ["salt-run", "-c", conf, "--out=json", "hotpath.doctor"]
     with contextlib.suppress(SystemExit):
         salt.scripts.salt_run()
-    # Salt loads all modules of a kind to list them, and then gives up on one that it cannot read.
+    # To list the modules of a kind, Salt loads them all, and raises on an unreadable file.
     for kind in ("runners", "modules", "beacons", "output", "log_handlers"):
         folders = salt.loader._module_dirs(opts, kind)
-        ours = [it for it in folders if "saltext" in it]
+        ours = [folder for folder in folders if "saltext" in folder]
         len(salt.loader.LazyLoader(ours, opts, tag=kind))
     with contextlib.suppress(Exception):
         parts = salt.loader.runner(opts)["hotpath.status"]()["parts"]
-        print("parts:", *{it["state"] for it in parts.values()})
+        print("parts:", *{part["state"] for part in parts.values()})
     print("git is served:", "gitfs.envs" in salt.loader.fileserver(opts, ["gitfs"]))
 
 
-def outcome(conf, how):
+def output_of_doctor(conf, how):
     with tempfile.TemporaryFile("w+") as output:
         if (child := os.fork()) == 0:
             try:
                 for stream in (1, 2):
                     os.dup2(output.fileno(), stream)
-                play(conf, how)
+                run_doctor(conf, how)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -76,8 +77,8 @@ def outcome(conf, how):
 
 
 if __name__ == "__main__":
-    outcomes = []
+    outputs = []
     for file, damage in json.loads(Path(sys.argv[2]).read_text()):
         with damaged(Path(file), damage):
-            outcomes.append(outcome(sys.argv[1], damage))
-    print(json.dumps(outcomes))
+            outputs.append(output_of_doctor(sys.argv[1], damage))
+    print(json.dumps(outputs))

@@ -1,4 +1,4 @@
-"""The manual's commands, to be run as they are written."""
+"""Extracts shell commands from the manual, so that the tests run them as they are written."""
 
 import re
 
@@ -6,13 +6,13 @@ from tests.install.wheels import PROJECT
 
 
 def block(page, words):
-    """Return the first fenced block of `page` that has `words`."""
+    """Return the first fenced code block of `page` that contains `words`."""
     blocks = re.findall(r"(?ms)^```\w+\n(.*?)^```$", (PROJECT / page).read_text())
-    return next(it for it in blocks if words in it)
+    return next(text for text in blocks if words in text)
 
 
 def on(node, onedir, commands):
-    """Return `commands` for the folders of a test. The test itself restarts the daemon."""
+    """Rewrite `commands` for the test's folders. Drop ``systemctl``: the test restarts daemons."""
     commands = re.sub(r"/etc/salt/(minion|master)\.d", f"{node.conf}/{node.role}.d", commands)
     commands = re.sub(r"(?m)^systemctl .*", "", commands)
     program = "salt-run" if node.role == "master" else "salt-call"

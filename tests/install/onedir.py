@@ -1,8 +1,8 @@
-"""An install that is shaped like Salt's onedir packages.
+"""Builds an install of Salt that is laid out like Salt's onedir packages.
 
-It is a Python of its own, with relenv's runtime, and with the ``.pth`` file and the pip that Salt's
-sdist names. Like the packages, it has GitPython, and neither pygit2 nor pyinotify. All of it is
-inside its folder, so a user who cannot reach the checkout or our Pythons can run it.
+It has its own Python with relenv's runtime, and the ``.pth`` file and the pip version that Salt's
+sdist names. Like the packages, it has GitPython, and neither pygit2 nor pyinotify. It is
+self-contained, so a user with no access to the checkout or to our Pythons can run it.
 """
 
 import ast
@@ -20,7 +20,7 @@ from pathlib import Path
 from tests.support.daemons import Master
 from tests.support.salts import bin_of
 
-#: The packages' user ``salt``.
+#: Stands in for the user ``salt`` that the packages create.
 USER = pwd.getpwnam("nobody")
 #: The oldest Salt under test, and the newest, which runs these tests.
 OLDEST, NEWEST = "3006.6", Path(sys.prefix).name
@@ -39,10 +39,10 @@ class Onedir:
         self.python = root / "bin" / name
         self.extras = root / name.replace("python", "extras-")
         packages = root / "lib" / name / "site-packages"
-        # Without the copy of the package that the other tests use, and their cache of bytecode.
-        self.env = {key: it for key, it in os.environ.items() if not key.startswith("PYTHON")}
+        # Drop PYTHONPATH and the like, which name the other tests' package and bytecode cache.
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
         self.env["RELENV_DATA"] = str(root / "relenv-data")
-        # salt-pip reads the minion's config, which must not be the machine's.
+        # salt-pip reads the minion's config. Keep it away from this machine's /etc/salt.
         self.env["SALT_CONFIG_DIR"] = str(root)
         self.env["PATH"] = f"{root}:{os.environ['PATH']}"
 
@@ -51,7 +51,7 @@ class Onedir:
         (info,) = packages.glob("salt-*.dist-info")
         self._add_relenv_and_pip(packages, _sdist(info.stem.removeprefix("salt-")))
         self._add_programs(info)
-        # The packages give their folder to that user, who can then cache bytecode in it.
+        # The packages make that user the owner of their folder, so it can cache bytecode there.
         for folder, _, _ in os.walk(root):
             os.chown(folder, USER.pw_uid, USER.pw_gid)
             os.chmod(folder, 0o755)
@@ -64,14 +64,14 @@ class Onedir:
             if library.is_file():
                 _copy_file(library, self.root / "lib" / library.relative_to(libraries))
         if not (self.root / "lib" / "libcrypto.so").exists():
-            # This Python has the system's OpenSSL. So told, relenv does not look for its own.
+            # This Python uses the system's OpenSSL. The variable stops relenv looking for its own.
             self.env["OPENSSL_MODULES"] = ""
 
     def _add_relenv_and_pip(self, packages, sdist):
-        # The spec's change log has the newest release first. A mirror may lack the newest relenv.
+        # The RPM spec's changelog names the relenv versions. A mirror may lack the newest one.
         changes = (sdist / "pkg" / "rpm" / "salt.spec").read_text()
         relenvs = re.findall(r"(?i)relenv (?:to )?(0)\.(\d+)\.(\d+)", changes)
-        relenv = ".".join(max(relenvs, key=lambda it: [*map(int, it)]))
+        relenv = ".".join(max(relenvs, key=lambda version: [*map(int, version)]))
         constraints = (sdist / "requirements" / "constraints.txt").read_text()
         (pip,) = re.findall(r"(?m)^pip\b.*", constraints)
         with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,7 @@ class Onedir:
         shutil.rmtree(self.extras, ignore_errors=True)
 
     def files_of(self, extension):
-        """Return the names of what the extras folder has of a Salt extension."""
+        """Return the names of a Salt extension's files in the extras folder."""
         patterns = (f"saltext/{extension}/**/*.*", f"saltext_{extension}-*")
         return sorted(path.name for pattern in patterns for path in self.extras.glob(pattern))
 
@@ -120,23 +120,25 @@ class Onedir:
         return master
 
     def adopt(self, node):
-        """Have a master or a minion run from this install."""
+        """Make a master or a minion run from this install."""
         node.bin, node.env = self.root, dict(self.env)
         return node
 
 
 def give_to_user(*folders):
-    for path in (it for folder in folders for it in (folder, *folder.rglob("*"))):
+    for path in (entry for folder in folders for entry in (folder, *folder.rglob("*"))):
         os.lchown(path, USER.pw_uid, USER.pw_gid)
 
 
 def _copy_tree(source, target, ignored):
-    """Copy the bytecode that other tests have cached too. Compiling it is most of Salt's start."""
+    """Copy a tree with the bytecode that other tests have cached, to spare Salt's slow compile."""
     cache = os.environ.get("PYTHONPYCACHEPREFIX")
     for folder, folders, files in os.walk(source):
         if folder == str(source):
             for names in (folders, files):
-                names[:] = [it for it in names if not any(fnmatch.fnmatch(it, p) for p in ignored)]
+                names[:] = [
+                    name for name in names if not any(fnmatch.fnmatch(name, p) for p in ignored)
+                ]
         copy = target / Path(folder).relative_to(source)
         for name in files:
             _copy_file(Path(folder, name), copy / name)
@@ -145,7 +147,7 @@ def _copy_tree(source, target, ignored):
 
 
 def _copy_file(source, target):
-    """Make a hard link if that is possible, and if any user can read the file."""
+    """Hard-link the file if that works and every user can read it. Otherwise copy it."""
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -161,7 +163,7 @@ def _copy_file(source, target):
 
 
 def _relenv_pth(relenv):
-    """Return the line with which relenv starts its runtime. Only its build code has it."""
+    """Return the ``.pth`` line that starts relenv's runtime. Only relenv's build code has it."""
     for file in (relenv / "build").rglob("*.py"):
         if found := re.search(r"(?ms)^RELENV_PTH\b[^=]*= (\(.*?^\))", file.read_text()):
             return ast.literal_eval(found[1])
@@ -169,15 +171,15 @@ def _relenv_pth(relenv):
 
 
 def _sdist(version):
-    """Return Salt's sdist, which uv has unpacked to make the environment, or does now."""
+    """Return the folder of Salt's unpacked sdist in uv's cache, downloading it if need be."""
 
     def unpacked():
         cache = subprocess.check_output(["uv", "cache", "dir"], text=True).strip()
-        places = (f"sdists-*/{it}/salt/{version}/*/src/pkg" for it in ("pypi", "index/*"))
-        return [it.parent for place in places for it in Path(cache).glob(place)]
+        places = (f"sdists-*/{index}/salt/{version}/*/src/pkg" for index in ("pypi", "index/*"))
+        return [pkg.parent for place in places for pkg in Path(cache).glob(place)]
 
     if not unpacked():
-        # uv has no command to download. Without setuptools, its install fails once it has unpacked.
+        # uv has no download command. Without setuptools, an install unpacks and then fails.
         with tempfile.TemporaryDirectory() as bare:
             subprocess.run(["uv", "venv", "--quiet", "--python", sys.executable, bare], check=True)
             install = ["uv", "pip", "install", "--python", bare, "--no-deps", "--refresh"]

@@ -1,7 +1,7 @@
-"""Whichever file of the package is damaged, Salt runs, and the cause and the fix are named.
+"""Whichever file of the package is damaged, Salt still runs, and names the cause and the fix.
 
-With ``EVERY_FILE=1``, each file and folder suffers each damage, which takes a quarter of an hour.
-``test_packaged.py`` has two cases on real daemons.
+With ``EVERY_FILE=1``, every kind of damage is tried on every file and folder, which takes a quarter
+of an hour. ``test_packaged.py`` has two more cases on real daemons.
 """
 
 import json
@@ -17,14 +17,15 @@ from tests.install.wheels import shipped
 
 pytestmark = pytest.mark.timeout(3600)
 
-DAMAGES = UNREADABLE, ROOTS, MISSING, TRUNCATED = (
+DAMAGES = UNREADABLE, ROOT_ONLY, MISSING, TRUNCATED = (
     "unreadable",
     "only for root",
     "missing",
     "truncated",
 )
-#: Each of these is needed in another way. The other files are like ``_broker/worker.py``.
-#: The two Salts take turns. The last is for the oldest, whose pkg_resources lists each dist-info.
+#: Each of these paths is loaded in a different way. All other files are like the first. The two
+#: Salt versions take alternate cases. The last case must fall to the oldest Salt, whose
+#: pkg_resources lists each dist-info folder.
 CASES = [
     ("_broker/worker.py", MISSING),
     ("_broker", UNREADABLE),
@@ -38,27 +39,28 @@ CASES = [
     ("beacons/hotpath_inotify.py", UNREADABLE),
     ("config.py", TRUNCATED),
     ("log_handlers/hotpath.py", UNREADABLE),
-    ("runners", ROOTS),
-    ("../../saltext_hotpath-*", ROOTS),
+    ("runners", ROOT_ONLY),
+    ("../../saltext_hotpath-*", ROOT_ONLY),
 ]
 
 
 def every_case(extras):
-    """Leave out what makes Salt lose the package before any code of ours can run."""
+    """Return every ``(path, damage)``, except those that hide the package from Salt altogether."""
     package = extras / "saltext" / "hotpath"
     entry = {package.parent, package, package / "__init__.py", *extras.glob("*-info")}
     entry |= set(extras.glob("*/entry_points.txt"))
-    paths = [it for it in extras.rglob("*") if "__pycache__" not in it.parts]
+    paths = [path for path in extras.rglob("*") if "__pycache__" not in path.parts]
     return [
         (path, how)
         for path in paths
         for how in DAMAGES
-        if how == ROOTS or path not in entry
+        if how == ROOT_ONLY or path not in entry
         if how != TRUNCATED or (path.is_file() and path.stat().st_size)
     ]
 
 
 def is_needed(path, how):
+    """Return whether this damage affects a file that the package needs at run time."""
     if path.name in ("METADATA", "entry_points.txt"):
         return how != TRUNCATED
     if "-info/" in str(path):
@@ -72,32 +74,32 @@ def test_salt_runs_and_names_the_damage(salt, onedir_of, scratch):
     onedir.shell(f"salt-pip install --no-index {shipped()}")
     scratch.chmod(0o755)
     config = {"hotpath": True, "gitfs_provider": "hotpath", "fileserver_backend": ["gitfs"]}
-    # salt-run loads every runner, which is most of its time. That of the cloud has pkg_resources.
-    runners = {it.stem for it in onedir.root.glob("lib/*/site-packages/salt/runners/*.py")}
+    # salt-run spends most of its time loading runners. Keep `cloud`, which imports pkg_resources.
+    runners = {path.stem for path in onedir.root.glob("lib/*/site-packages/salt/runners/*.py")}
     config["disable_runners"] = sorted(runners - {"cloud"})
     (scratch / "master" / "cache" / "proc").mkdir(parents=True)
     master = onedir.master(scratch / "master", **config)
 
     package = onedir.extras / "saltext" / "hotpath"
-    share = CASES[salt == OLDEST :: 2]
-    cases = [(next(package.glob(pattern)).resolve(), how) for pattern, how in share]
+    our_half = CASES[salt == OLDEST :: 2]
+    cases = [(next(package.glob(pattern)).resolve(), how) for pattern, how in our_half]
     cases = every_case(onedir.extras) if os.environ.get("EVERY_FILE") else cases
-    scene = Path(__file__).with_name("damage_scene.py")
+    script = Path(__file__).with_name("damage_scene.py")
     (scratch / "cases").write_text(json.dumps(cases, default=str))
-    command = shlex.join(map(str, [onedir.python, scene, master.conf, scratch / "cases"]))
-    wrong = []
+    command = shlex.join(map(str, [onedir.python, script, master.conf, scratch / "cases"]))
+    failures = []
     for (path, how), output in zip(cases, json.loads(onedir.shell(command))):
         fix = "--force-reinstall" if how in (MISSING, TRUNCATED) else "umask 022"
         expected = ["git is served: True"]
         if not is_needed(path, how):
             expected += ['"retcode": 0']
-        elif "runners" in path.parts and path.stem != "__init__" and how != ROOTS:
-            expected += [fix]  # The log must do without the doctor.
+        elif "runners" in path.parts and path.stem != "__init__" and how != ROOT_ONLY:
+            expected += [fix]  # The doctor cannot load, so the log must name the fix.
         else:
             expected += [fix, '"install_faulty"']
-        is_lost = is_needed(path, how) and how != ROOTS and "-info" not in str(path)
-        if not all(it in output for it in expected) or (
-            is_lost and re.search("parts:.* on", output)
+        must_stand_down = is_needed(path, how) and how != ROOT_ONLY and "-info" not in str(path)
+        if not all(text in output for text in expected) or (
+            must_stand_down and re.search("parts:.* on", output)
         ):
-            wrong.append(f"{path}, {how}:\n{output}")
-    assert not wrong, "\n".join(wrong)
+            failures.append(f"{path}, {how}:\n{output}")
+    assert not failures, "\n".join(failures)

@@ -22,14 +22,14 @@ REMOVE = {"hotpath-package-removed", "hotpath-config-removed", "hotpath-restart-
 def master():
     with scratch_folder() as folder, Master(folder, minimum_auth_version=2) as master:
         shutil.copytree(PROJECT / "examples" / "hotpath", master.states / "hotpath")
-        # A job that goes on after the state which asks for the restart.
+        # A state that keeps the job running after the state that requests the restart.
         (master.states / "slow.sls").write_text("sleep 3: {cmd.run: [order: last]}")
         yield master
 
 
 @pytest.fixture
 def wheels(master):
-    """The file server's folder of wheels. It has one for an architecture that is not ours."""
+    """The file server's folder of wheels, with one wheel for another architecture in it."""
     folder = master.states / "hotpath" / "wheels"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -38,10 +38,10 @@ def wheels(master):
 
 
 class Host:
-    """A machine with a minion, whose service manager is this class."""
+    """A machine with a minion. This class takes the place of its service manager."""
 
     def __init__(self, root, master):
-        # Neither Salt's grains nor the states' default command can reach the real one.
+        # Hide the real systemctl from Salt's grains and from the states' default restart command.
         self.path = root / "path"
         self.path.mkdir()
         (self.path / "systemctl").symlink_to(shutil.which("false"))
@@ -50,7 +50,7 @@ class Host:
         self.rollout = {}
 
     def boot(self, onedir):
-        """Start on another Salt, which has another extension."""
+        """Restart the minion on the Salt of `onedir`, with another extension installed there."""
         self.minion.stop()
         onedir.shell(f"salt-pip install --no-index {neighbour(self.path)}")
         onedir.adopt(self.minion)
@@ -58,15 +58,19 @@ class Host:
         self.minion.start()
 
     def apply(self, states, **options):
-        """Return the ids of our states that changed something, or would."""
+        """Apply `states`, and return the ids of ours that changed something or would do so."""
         # The harshest restart: the minion and its jobs get no time to finish anything.
         pillar = {"restart": f"kill -KILL -{self.minion.process.pid}", **self.rollout}
         results = self.minion.ask(
             "state.apply", states, pillar={"hotpath_rollout": pillar}, timeout=180, **options
         )
         assert isinstance(results, dict), results
-        assert False not in [it["result"] for it in results.values()], results
-        changed = [it["__id__"] for it in results.values() if it["changes"] or not it["result"]]
+        assert False not in [result["result"] for result in results.values()], results
+        changed = [
+            result["__id__"]
+            for result in results.values()
+            if result["changes"] or not result["result"]
+        ]
         return {name for name in changed if name.startswith("hotpath")}
 
     def finish_restart(self):
@@ -75,8 +79,10 @@ class Host:
         self.minion.start()
 
     def runs_hotpath(self):
-        (daemon,) = [it for it in self.minion.processes() if it.pid == self.minion.loop_pid]
-        return any("hotpath/_native" in it.path for it in daemon.memory_maps())
+        (daemon,) = [
+            process for process in self.minion.processes() if process.pid == self.minion.loop_pid
+        ]
+        return any("hotpath/_native" in mapping.path for mapping in daemon.memory_maps())
 
 
 @pytest.fixture
@@ -108,8 +114,8 @@ def test_from_the_first_install_to_the_removal(host, wheels, onedir_of):
     assert host.runs_hotpath()
     assert minion.ask("neighbour.greet") == "hello"
 
-    # A newer Salt has another Python. Its jobs wait until the master has their return, so from
-    # here on it is only the wait for the job that keeps the return from being lost.
+    # A newer Salt has another Python. Its jobs wait until the master has their return, so from here
+    # on no delay is needed: waiting for the job to end must be enough to keep the return.
     onedir = onedir_of(NEWEST)
     host.boot(onedir)
     host.rollout["restart_delay"] = 0
@@ -118,7 +124,7 @@ def test_from_the_first_install_to_the_removal(host, wheels, onedir_of):
     host.finish_restart()
     assert host.runs_hotpath()
 
-    # The same version, built again, and another config.
+    # A rebuilt wheel of the same version, and a changed config.
     with zipfile.ZipFile(wheel, "a") as rebuilt:
         rebuilt.writestr("saltext/hotpath/rebuilt.txt", "")
     host.rollout["config"] = {"hotpath": ["request_client"]}
@@ -137,26 +143,26 @@ def test_from_the_first_install_to_the_removal(host, wheels, onedir_of):
     assert minion.ask("neighbour.greet") == "hello"
     assert host.apply("hotpath.remove") == set()
 
-    # pip installs this wheel without complaint.
+    # A wheel with an empty native module, which pip installs without complaint.
     with zipfile.ZipFile(shipped()) as whole, zipfile.ZipFile(wheel, "w") as broken:
         for name in whole.namelist():
             broken.writestr(name, b"" if name.endswith(".so") else whole.read(name))
     results = minion.ask("state.apply", "hotpath", pillar={"hotpath_rollout": {"restart": "true"}})
-    package = min(results.values(), key=lambda it: it["__run_num__"])
+    package = min(results.values(), key=lambda result: result["__run_num__"])
     assert package["result"] is False
     assert "_native.abi3.so is truncated" in package["changes"]["stderr"]
     assert not host.config_file.exists()
 
 
 def test_the_wheel_must_be_the_only_one_that_fits(master, wheels, scratch):
-    """In a plain venv, without a master, and with ``test=True``: nothing here is installed."""
+    """This runs masterless in a plain venv with ``test=True``, so it installs nothing."""
     roots = {"base": [str(master.states)]}
     minion = Minion(scratch / "minion", file_roots=roots, fileserver_list_cache_time=0)
 
     def first_result(**rollout):
         pillar = {"hotpath_rollout": {"restart": "false", **rollout}}
         results = minion.call("state.apply", "hotpath", "test=True", f"pillar={pillar}")
-        return min(results.values(), key=lambda it: it["__run_num__"])
+        return min(results.values(), key=lambda result: result["__run_num__"])
 
     refusal = first_result()
     assert refusal["result"] is False

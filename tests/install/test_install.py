@@ -1,4 +1,7 @@
-"""Each way to install the package, outside the checkout. Two build it, so these run once."""
+"""Installs the package from the wheel, the sdist and a git URL, outside the checkout.
+
+The last two compile it, so these tests run on one Salt version only.
+"""
 
 import os
 import shutil
@@ -14,9 +17,9 @@ from tests.support.git import git
 
 ENV = {
     **os.environ,
-    # Without the copy of the package that the other tests use.
+    # Hide the copy of the package that the other tests use.
     "PYTHONPATH": "",
-    # A build from source then finds the libraries that `make debug` left in CARGO_TARGET_DIR.
+    # With this profile, a build from source reuses what `make debug` left in CARGO_TARGET_DIR.
     "MATURIN_PEP517_ARGS": "--profile=dev",
 }
 
@@ -30,7 +33,7 @@ def sdist(scratch):
 
 
 def git_url(scratch):
-    """A repository of the files as they are now, committed or not."""
+    """Return the URL of a new repository with the project's files, uncommitted changes included."""
     clone = scratch / "clone"
     for name in git(PROJECT, "ls-files", "-co", "--exclude-standard").splitlines():
         if (PROJECT / name).exists():
@@ -42,7 +45,7 @@ def git_url(scratch):
 
 
 class Environment:
-    """A new venv that sees this Salt, with another extension in the place where ours will go."""
+    """A new venv that can import this Salt. Each install also brings another Salt extension."""
 
     def __init__(self, root, place):
         self.root = root
@@ -55,7 +58,7 @@ class Environment:
         self._neighbour = neighbour(root)
 
     def install(self, source, **env):
-        # In one go: unlike salt-pip, plain pip adds nothing to a target's existing saltext folder.
+        # Install both at once: unlike salt-pip, pip adds nothing to an existing saltext folder.
         pip = [self.python, "-m", "pip", "install", "--no-cache-dir", *self._options]
         subprocess.run(
             [*pip, self._neighbour, source], cwd=self.root, env={**ENV, **env}, check=True

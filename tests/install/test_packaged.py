@@ -1,4 +1,4 @@
-"""The manual's steps on the oldest and the newest Salt, installed as its packages are."""
+"""Follows the manual on the oldest and the newest Salt, each installed like Salt's packages."""
 
 import json
 import shutil
@@ -40,6 +40,7 @@ class Site:
             (node.conf / f"{node.role}.d").mkdir()
 
     def follow(self, node, commands, **options):
+        """Run the manual's `commands` against `node`, and return their output."""
         commands = manual.on(node, self.onedir, commands)
         return self.onedir.shell(commands, cwd=shipped().parent, **options)
 
@@ -48,7 +49,7 @@ class Site:
         self.start_minion()
 
     def start_minion(self):
-        """The tests' Salt may not speak to this master's event bus, so its own programs do."""
+        """Start the minion and ping it. The tests' own Salt may not understand this event bus."""
         self.minion.spawn()
         wait_for(lambda: self.ask("test.ping", timeout=5) is True, "the minion", timeout=180)
 
@@ -65,7 +66,7 @@ class Site:
         wait_for(serves, "states and pillar from git", timeout=60)
 
     def assert_the_beacon_fires(self, marker):
-        """The master's reactor has the minion make a file."""
+        """Change a watched file until the master's reactor makes the minion create `marker`."""
         marker.unlink(missing_ok=True)
 
         def has_fired():
@@ -87,12 +88,12 @@ def site(salt, onedir_of, scratch):
     site.stop()
 
 
-def checks(verdict, *severities):
-    return [it["check"] for it in verdict["findings"] if it["severity"] in severities]
+def checks(report, *severities):
+    return [finding["check"] for finding in report["findings"] if finding["severity"] in severities]
 
 
 def has_native_module(pid):
-    return any("hotpath/_native" in it.path for it in psutil.Process(pid).memory_maps())
+    return any("hotpath/_native" in mapping.path for mapping in psutil.Process(pid).memory_maps())
 
 
 @each_salt
@@ -115,28 +116,32 @@ def test_the_readmes_three_lines_and_then_the_roll_back(site, scratch):
     site.assert_serves_git()
     site.assert_the_beacon_fires(marker)
     assert psutil.Process(master.process.pid).uids().real == USER.pw_uid
-    of_master, of_minion = (json.loads(site.follow(it, doctor)) for it in (master, minion))
-    assert checks(of_master, "serious", "warning") == []
-    assert checks(of_minion["local"], "serious", "warning") == []
+    master_report, minion_report = (
+        json.loads(site.follow(node, doctor)) for node in (master, minion)
+    )
+    assert checks(master_report, "serious", "warning") == []
+    assert checks(minion_report["local"], "serious", "warning") == []
     for status in (master.run("hotpath.status"), site.ask("hotpath.status")):
-        assert {it["state"] for it in status["parts"].values()} == {"on"}
+        assert {part["state"] for part in status["parts"].values()} == {"on"}
 
-    # Roll back: ask the doctor, and mend what it finds.
-    of_master = master.run("hotpath.doctor", "rollback=True")
-    assert checks(of_master, "serious", "warning") == ["stock_refuses"]
-    assert "gitfs_provider" in of_master["findings"][0]["message"]
+    # Roll back: ask the doctor, and fix what it finds.
+    master_report = master.run("hotpath.doctor", "rollback=True")
+    assert checks(master_report, "serious", "warning") == ["stock_refuses"]
+    assert "gitfs_provider" in master_report["findings"][0]["message"]
     del master.config["gitfs_provider"]
     master.configure()
     assert master.run("hotpath.doctor", "rollback=True") == {"findings": [], "retcode": 0}
-    messages = [it["message"] for it in site.ask("hotpath.doctor", "rollback=True")["findings"]]
+    messages = [
+        finding["message"] for finding in site.ask("hotpath.doctor", "rollback=True")["findings"]
+    ]
     for words, message in zip(("hotpath_inotify", "pyinotify", "mask", "wildcard"), messages):
         assert words in message
     path = {str(site.watched): {"mask": ["close_write"]}}
     minion.configure(beacons={"etc": [{"beacon_module": "inotify"}, {"files": path}]})
-    (left,) = site.ask("hotpath.doctor", "rollback=True")["findings"]
-    assert "needs pyinotify" in left["message"]
+    (remaining,) = site.ask("hotpath.doctor", "rollback=True")["findings"]
+    assert "needs pyinotify" in remaining["message"]
 
-    # The state is in the top file, and has a wheel to install.
+    # Remove the package by pillar, while the top file lists the state and a wheel is on offer.
     shutil.copytree(PROJECT / "examples" / "hotpath", master.states / "hotpath")
     (master.states / "hotpath" / "wheels").mkdir()
     shutil.copy(shipped(), master.states / "hotpath" / "wheels")
@@ -147,7 +152,7 @@ def test_the_readmes_three_lines_and_then_the_roll_back(site, scratch):
         + f"  restart: touch {scratch}/restart\n  restart_delay: 0\n"
     )
     results = site.ask("state.apply")
-    assert all(it["result"] for it in results.values()), results
+    assert all(result["result"] for result in results.values()), results
     wait_for((scratch / "restart").exists, "the restart command")
     # Until their restart, the daemons run on without the package's files.
     assert not site.onedir.files_of("hotpath")
@@ -159,7 +164,7 @@ def test_the_readmes_three_lines_and_then_the_roll_back(site, scratch):
     site.assert_serves_git()
     site.assert_the_beacon_fires(marker)
     results = site.ask("state.apply")
-    assert all(it["result"] and not it["changes"] for it in results.values()), results
+    assert all(result["result"] and not result["changes"] for result in results.values()), results
     assert not site.onedir.files_of("hotpath")
     assert not has_native_module(master.process.pid)
     assert not has_native_module(minion.loop_pid)
@@ -173,7 +178,7 @@ def test_an_install_that_only_root_can_read(site, scratch):
     with master:
         assert "hotpath" not in master.log().replace(str(scratch), "").replace("/hotpath-", "")
 
-    # This minion drops its privileges too, and has a beacon that only we can run.
+    # This minion drops its privileges too. Stock lacks pyinotify here, so only our beacon works.
     marker = minion.root / "fired"
     (master.states / "fired.sls").write_text(
         f"a: {{local.file.touch: [tgt: web, arg: [{marker}]]}}"
@@ -190,10 +195,10 @@ def test_an_install_that_only_root_can_read(site, scratch):
     assert master.run("hotpath.status")["broker"]["state"] == "running"
 
     fix = f"chmod -R a+rX {site.onedir.extras}"
-    for verdict in (master.run("hotpath.doctor"), site.ask("hotpath.doctor")):
-        assert checks(verdict, "serious", "warning") == ["install_faulty"]
-        assert "permission denied" in verdict["findings"][0]["message"]
-        assert fix in verdict["findings"][0]["fix"]
+    for report in (master.run("hotpath.doctor"), site.ask("hotpath.doctor")):
+        assert checks(report, "serious", "warning") == ["install_faulty"]
+        assert "permission denied" in report["findings"][0]["message"]
+        assert fix in report["findings"][0]["fix"]
     assert "install_faulty" in checks(minion.call("hotpath.doctor"), "serious")
     for node in (master, minion):
         assert node.log().count(fix) == 1
@@ -220,7 +225,7 @@ def test_a_master_that_names_our_provider_starts_with_a_truncated_file(site):
     assert f"{damaged} is truncated" in master.log()
 
 
-def test_the_steps_by_hand_beside_another_extension(onedir_of, scratch):
+def test_the_manual_install_beside_another_extension(onedir_of, scratch):
     onedir = onedir_of(OLDEST)
     minion = onedir.adopt(Minion(scratch / "minion", hotpath=True))
     onedir.shell(f"salt-pip install --no-index {neighbour(scratch)}")

@@ -19,13 +19,13 @@ _NEIGHBOUR = {
 
 
 def shipped():
-    """Return what ``make wheel`` built for this machine."""
+    """Return the wheel that ``make wheel`` built for this machine's architecture."""
     (wheel,) = PROJECT.glob(f"dist/*_{platform.machine()}.whl")
     return wheel
 
 
 def neighbour(folder):
-    """Make the wheel of another Salt extension, whose ``neighbour.greet`` says hello."""
+    """Build the wheel of another Salt extension, whose ``neighbour.greet`` returns "hello"."""
     path = folder / "saltext_neighbour-1-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as wheel:
         for name, text in _NEIGHBOUR.items():

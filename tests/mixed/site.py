@@ -1,4 +1,4 @@
-"""States and pillar in git, and minions with beacons: some work for every part."""
+"""A deployment that exercises every part: states and pillar in git, and minions with beacons."""
 
 import random
 
@@ -9,7 +9,7 @@ from tests.support.daemons import Master, Minion
 from tests.support.git import Repository, pillar_files
 from tests.support.waiting import wait_for
 
-#: A minion copies a file of several chunks, and returns text that is not all ASCII.
+#: Makes a minion copy a file of several chunks, and return text that is not ASCII.
 STATE = """
 {{ opts.root_dir }}/large: {file.managed: [source: salt://large]}
 {{ opts.root_dir }}/watched/%(release)s: {file.managed: [contents_pillar: %(release)s]}
@@ -17,6 +17,7 @@ größe: test.nop
 """
 SERVICE_MODULE = "def status(name, *args, **kwargs): return True\n"
 SLS = "salt://site.sls"
+#: An update interval, in seconds, that no test reaches.
 NEVER = 86400
 
 
@@ -31,7 +32,7 @@ class Site:
         self.publish("first")
 
     def publish(self, release):
-        """Commit a release. A master fetches it when it starts, and no later."""
+        """Commit a new release of the states and pillar. A master fetches only when it starts."""
         self.release = release
         self.large = random.Random(release).randbytes(100_000)
         self.states.commit({"site.sls": STATE % {"release": release}, "large": self.large})
@@ -67,7 +68,7 @@ class Site:
         )
 
     def assert_deploys(self, master, minions):
-        """Apply the present release from `master`, and return the job's id."""
+        """Apply the current release from `master`, check the result, and return the job's id."""
         names = [minion.id for minion in minions]
         with master.events() as events, salt.client.LocalClient(mopts=master.opts) as client:
 
@@ -76,9 +77,9 @@ class Site:
                     names, function, arguments, tgt_type="list", timeout=timeout, full_return=True
                 )
 
-            # This waits out sign-ins, subscriptions and the masters' first fetch.
-            self._await_release(minions, lambda it: run(it, "cp.get_file_str", SLS, timeout=15))
-            self._await_release(minions, lambda it: run(it, "pillar.items", timeout=15))
+            # Wait for the sign-ins, the subscriptions and the masters' first fetch.
+            self._await_release(minions, lambda ids: run(ids, "cp.get_file_str", SLS, timeout=15))
+            self._await_release(minions, lambda ids: run(ids, "pillar.items", timeout=15))
             returns = run(names, "state.apply", "site", timeout=120)
             for minion in minions:
                 self._assert_applied(minion, returns.get(minion.id))
@@ -97,7 +98,9 @@ class Site:
         try:
             wait_for(all_have_seen_it, f"the release {self.release}", timeout=300, interval=1)
         except TimeoutError:
-            pytest.fail("\n".join(f"{name} is behind:\n{it.log()}" for name, it in behind.items()))
+            pytest.fail(
+                "\n".join(f"{name} is behind:\n{minion.log()}" for name, minion in behind.items())
+            )
 
     def _assert_applied(self, minion, returned):
         assert returned, f"{minion.id} did not answer:\n{minion.log()}"
@@ -109,7 +112,7 @@ class Site:
 
 def _assert_beacons_reach(events, minion):
     def both_came():
-        # Again each time, since stock loses what happens around a refresh.
+        # Write on every poll, because stock loses changes that are made around a refresh.
         (minion.root / "watched" / "probe").write_text("")
         tags = [f"salt/beacon/{minion.id}/{beacon}/" for beacon in ("inotify", "service")]
         return all(map(events.seen, tags))

@@ -1,4 +1,4 @@
-"""The broker in a cluster of two masters. They are 3007's, which hold no election to wait for."""
+"""The broker in a cluster of two masters. They run Salt 3007, which has no election to wait for."""
 
 import contextlib
 import sys
@@ -35,14 +35,14 @@ def test_a_minion_of_one_master_is_served_by_both(scratch):
 
         for master, fleet in fleets.items():
             assert web.read(fleet.ask(web.cheap_request())) == PROBE_HASH
-            # A retry is joined only if the broker has found the cluster's keys.
+            # A retry gets the cached reply only if the broker has found the cluster's keys.
             for version in (2, 3):
                 web.version = version
                 request = web.pillar_request()
-                kept = fleet.ask(request)
-                assert web.read_pillar(kept) == {"for": "web"}
-                assert fleet.ask(request) == kept
+                first_reply = fleet.ask(request)
+                assert web.read_pillar(first_reply) == {"for": "web"}
+                assert fleet.ask(request) == first_reply
             assert len(master.renders()) == 2
 
         (pki / "minions" / "web").unlink()
-        assert fleet.ask(request) != kept
+        assert fleet.ask(request) != first_reply

@@ -1,7 +1,7 @@
-"""Fleets in the midst of a roll-out: patched and stock daemons, old Salts and new.
+"""Fleets in the middle of a roll-out: patched and stock daemons, on old and new Salt versions.
 
-This runs in the newest Salt's environment, and needs the others beside it. Even stock minions of
-3008 cannot sign in to a 3006.6 master, so that pair is left out.
+These tests run in the newest Salt's environment, and need the other environments beside it. Even
+stock 3008 minions cannot sign in to a 3006.6 master, so that pair is left out.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ FAILOVER = {
 
 @pytest.fixture
 def start():
-    """Start a daemon of the given Salt for the rest of the test, and do not wait for it."""
+    """Yield a function that spawns a daemon on a given Salt version, for the rest of the test."""
     with contextlib.ExitStack() as running:
 
         def start(node, salt):
@@ -44,19 +44,21 @@ def test_a_new_master_with_old_minions(scratch, start):
     site = Site(scratch)
     master = site.master("master", hotpath=True)
     start(master, "3008").wait_until_ready()
-    minions = [start(site.minion(name, master, hotpath=it), "3006.6") for name, it in KINDS.items()]
+    minions = [
+        start(site.minion(name, master, hotpath=is_on), "3006.6") for name, is_on in KINDS.items()
+    ]
     site.assert_deploys(master, minions)
     assert list(map(is_patched, [master, *minions])) == [True, True, False]
 
 
 def test_failover_from_a_patched_master_to_a_stock_one_and_back(scratch, start):
-    """The stock minion is new, since one of 3006.6 can hang in its own sign-in as it fails over."""
+    """The stock minion runs 3008, because a stock 3006.6 minion can hang as it fails over."""
     site = Site(scratch)
     first = site.master("first", hotpath=True)
     ports = {key: first.config[key] for key in ("ret_port", "publish_port")}
     second = site.master("second", interface="127.0.0.2", **ports)
     start(first, "3008").wait_until_ready()
-    minions = [site.minion(name, first, hotpath=it, **FAILOVER) for name, it in KINDS.items()]
+    minions = [site.minion(name, first, hotpath=is_on, **FAILOVER) for name, is_on in KINDS.items()]
     for minion, salt in zip(minions, ("3006.6", "3008")):
         minion.configure(master=["127.0.0.1", "127.0.0.2"])
         start(minion, salt)
@@ -75,7 +77,7 @@ def test_failover_from_a_patched_master_to_a_stock_one_and_back(scratch, start):
 
 
 class Syndic(Minion):
-    """Shares the config folder of the master that it relays for."""
+    """A ``salt-syndic``. It shares the config folder of the master that it relays for."""
 
     program = "salt-syndic"
 

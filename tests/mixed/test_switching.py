@@ -1,4 +1,4 @@
-"""Every part is switched on, off and on again, over one cache and one set of keys."""
+"""Every part is switched on, off and on again, with the same cache and keys throughout."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def test_on_off_and_on_again(scratch):
     master = site.master(
         "master",
         auto_accept=False,
-        # So gitfs and winrepo have our provider, and pillar keeps stock's cache under our locks.
+        # Only gitfs and winrepo get our provider. Pillar keeps stock's cache, under our locks.
         git_pillar_provider="gitpython",
         winrepo_dir_ng=str(scratch / "winrepo"),
         winrepo_remotes_ng=[site.states.url],
@@ -46,7 +46,7 @@ def test_on_off_and_on_again(scratch):
         keys = keys or keys_of(master, minion)
         assert keys_of(master, minion) == keys
 
-    # Stock's code reads the job cache, whichever code wrote it.
+    # Stock code must be able to read the job cache, whether or not hotpath was on for a job.
     returners = salt.loader.returners({**master.opts, "hotpath": False}, {})
     for release, job in jobs.items():
         assert release in str(returners["local_cache.get_jid"](job)[minion.id])

@@ -1,6 +1,7 @@
-"""Shows how a release of Salt differs from the reviewed ones, in the code that our seams declare.
+"""``make audit-salt``: diffs a release of Salt against the reviewed releases.
 
-The exit status is 1 if it has unreviewed code and --accept is not given.
+Only the definitions that our seams declare are compared. The exit status is 1 if the release has
+unreviewed code and --accept is not given.
 """
 
 from __future__ import annotations
@@ -26,7 +27,11 @@ DECLARED = _review.declared(SEAMS)
 
 
 class Record:
-    """``reviewed.json``. It names the releases that have each fingerprint, as in ``3006.0-7``."""
+    """The review record, ``reviewed.json``.
+
+    For each fingerprint of a definition, it lists the releases that have it, in ranges such as
+    ``3006.0-7``.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -48,9 +53,9 @@ class Record:
         return digest in self.modules.get(module, {}).get("definitions", {}).get(name, ())
 
     def nearest(self, release: str) -> str:
-        """Return the reviewed release before `release`, in its own series if there is one."""
-        others = [it for it in self.releases if it != release]
-        earlier = [it for it in others if order(it) < order(release)]
+        """Return the last reviewed release before `release`, or else the oldest other one."""
+        others = [other for other in self.releases if other != release]
+        earlier = [other for other in others if order(other) < order(release)]
         return earlier[-1] if earlier else others[0]
 
     def add(self, release: Release) -> None:
@@ -72,6 +77,8 @@ class Record:
 
 
 class Release:
+    """The source of one release of Salt, which is downloaded on first use."""
+
     def __init__(self, wanted: str, folder: Path) -> None:
         self.name = salt_releases.fetch(wanted, folder)
         self._package = str(folder / self.name / "salt")
@@ -84,9 +91,9 @@ class Release:
         return _fingerprints(self.source(names.module), names)
 
     def lines(self, module: str, name: str) -> list[str]:
-        """Return a definition as Python prints it, without comments."""
+        """Return the lines of a definition in normalized form, without comments."""
         statements = _definitions(self.source(module)).get(name, [])
-        return [line for it in statements for line in ast.unparse(it).splitlines()]
+        return [line for statement in statements for line in ast.unparse(statement).splitlines()]
 
 
 _definitions = functools.lru_cache(2)(fingerprint.definitions)
@@ -98,18 +105,21 @@ def _fingerprints(source: bytes, names: Declared) -> dict[str, str]:
 
 
 def _expand(ranges: str) -> list[str]:
+    """Turn ``"3006.0-2 3007.1"`` into a list of releases."""
     releases = []
     for item in ranges.split():
         first, _, last = item.partition("-")
         series, start = order(first)
-        releases += [f"{series}.{it}" for it in range(start, int(last or start) + 1)]
+        releases += [f"{series}.{minor}" for minor in range(start, int(last or start) + 1)]
     return releases
 
 
 def _compress(releases: list[str]) -> str:
+    """The inverse of `_expand`."""
     numbered = enumerate(sorted(set(map(order, releases))))
     items = []
-    for _, run in itertools.groupby(numbered, lambda it: (it[1][0], it[1][1] - it[0])):
+    # Consecutive releases of a series have the same difference between minor number and index.
+    for _, run in itertools.groupby(numbered, lambda pair: (pair[1][0], pair[1][1] - pair[0])):
         (series, first), *rest = (number for _, number in run)
         items.append(f"{series}.{first}-{rest[-1][1]}" if rest else f"{series}.{first}")
     return " ".join(items)
@@ -126,7 +136,9 @@ def _heading(names: Declared, name: str) -> str:
     def declares(part: str) -> bool:
         patterns = {name, f"{name.partition('.')[0]}.*", "*"}
         own = _review.declared(seam for seam in SEAMS if seam.part == part)
-        return any(it.module == names.module and it.patterns & patterns for it in own)
+        return any(
+            declared.module == names.module and declared.patterns & patterns for declared in own
+        )
 
     parts = " and ".join(filter(declares, sorted({seam.part for seam in SEAMS})))
     effect = "CHECKS INPUT: the part stands down" if names.is_check(name) else "a warning"
@@ -134,12 +146,13 @@ def _heading(names: Declared, name: str) -> str:
 
 
 def audit(wanted: str, record: Record, folder: Path, *, accept: bool) -> int:
+    """Print the diff of each unreviewed definition of one release, and return the exit status."""
     release = Release(wanted, folder)
     unreviewed = list(_unreviewed(release, record))
     if unreviewed:
         nearest = Release(record.nearest(release.name), folder)
         for names, name in unreviewed:
-            before, after = (it.lines(names.module, name) for it in (nearest, release))
+            before, after = (side.lines(names.module, name) for side in (nearest, release))
             diff = difflib.unified_diff(before, after, nearest.name, release.name, lineterm="", n=5)
             print(_heading(names, name), *diff, "", sep="\n")
     print(f"Salt {release.name} has {len(unreviewed)} unreviewed definitions.")
@@ -153,7 +166,10 @@ def audit(wanted: str, record: Record, folder: Path, *, accept: bool) -> int:
 
 
 def audit_reviewed(record: Record, folder: Path, *, accept: bool) -> int:
-    """After a change to the seams' names: show each variant of the new ones, and record anew."""
+    """Audit all the reviewed releases again, after a seam has declared other definitions.
+
+    Print each variant of the new definitions, and return the exit status.
+    """
     releases = [Release(name, folder) for name in record.releases]
     shown: dict[tuple[str, str], Release] = {}
     count = 0
@@ -182,15 +198,15 @@ def audit_reviewed(record: Record, folder: Path, *, accept: bool) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("salt", help="a release, a series for its newest release, or 'reviewed'")
-    parser.add_argument("--accept", action="store_true", help="record it as reviewed")
+    parser.add_argument("--accept", action="store_true", help="record the release as reviewed")
     parser.add_argument("--releases", type=Path, required=True, help="where sources are kept")
     parser.add_argument("--record", type=Path, default=Path(_review.RECORD))
-    given = parser.parse_args()
-    record = Record(given.record)
+    options = parser.parse_args()
+    record = Record(options.record)
     try:
-        if given.salt == "reviewed":
-            return audit_reviewed(record, given.releases, accept=given.accept)
-        return audit(given.salt, record, given.releases, accept=given.accept)
+        if options.salt == "reviewed":
+            return audit_reviewed(record, options.releases, accept=options.accept)
+        return audit(options.salt, record, options.releases, accept=options.accept)
     except salt_releases.FetchError as error:
         print(error, file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-"""Print the licences of all that is linked into the wheel: THIRD-PARTY-NOTICES.txt."""
+"""Prints THIRD-PARTY-NOTICES.txt: the licences of everything that is linked into the wheel."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ A wheel that is built with zig also contains LLVM's libc++, libc++abi and libunw
 Apache License 2.0 with LLVM Exceptions.
 """
 
-#: The C libraries: the crate that carries each, and its licence files there.
+#: The bundled C libraries: the crate that contains each, and its licence files in that crate.
 BUNDLED = {
     "libgit2": ("libgit2-sys", ["libgit2/COPYING"]),
     "libssh2": ("libssh2-sys", ["libssh2/COPYING"]),
@@ -38,24 +38,22 @@ def cargo(command: str) -> str:
 
 def text_of(files: list[Path]) -> str:
     texts = (file.read_text(encoding="utf-8").replace("\f", "") for file in files)
-    return "\n".join(line.rstrip() for text in texts for line in [*text.splitlines(), ""]).strip(
-        "\n"
-    )
+    lines = (line.rstrip() for text in texts for line in [*text.splitlines(), ""])
+    return "\n".join(lines).strip("\n")
 
 
 def licences() -> Iterator[tuple[str, str]]:
     """Yield each component with the text of its licence."""
     target = "x86_64-unknown-linux-gnu"
-    crates = json.loads(cargo(f"metadata --format-version 1 --filter-platform {target}"))[
-        "packages"
-    ]
+    metadata = json.loads(cargo(f"metadata --format-version 1 --filter-platform {target}"))
+    crates = metadata["packages"]
     tree = cargo(f"tree --edges normal,no-proc-macro --prefix none --target {target}")
     linked = set(re.findall(r"^(\S+) v(\S+)", tree, re.MULTILINE))
     for crate in crates:
         name, folder = f"{crate['name']} {crate['version']}", Path(crate["manifest_path"]).parent
-        for library, (carrier, files) in BUNDLED.items():
-            if carrier == crate["name"]:
-                yield f"{library} ({name})", text_of([folder / it for it in files]) or APACHE
+        for library, (source_crate, files) in BUNDLED.items():
+            if source_crate == crate["name"]:
+                yield f"{library} ({name})", text_of([folder / file for file in files]) or APACHE
         if crate["source"] is None or (crate["name"], crate["version"]) not in linked:
             continue
         if "Apache-2.0" in crate["license"] and " AND " not in crate["license"]:

@@ -1,4 +1,4 @@
-"""Fetches the source of Salt's releases, and keeps it in a folder outside the project's files."""
+"""Downloads the source of Salt's releases into a cache folder."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from pathlib import Path
 
 
 class FetchError(Exception):
-    """Its text is for whoever ran the command."""
+    """A release cannot be fetched. The message is written for the person who ran the command."""
 
 
 def order(release: str) -> tuple[int, ...]:
+    """Return the sort key of a release: ``(3006, 9)`` for ``"3006.9"``."""
     return tuple(map(int, release.split(".")))
 
 
@@ -38,7 +39,10 @@ def fetch(wanted: str, folder: Path) -> str:
 
 
 def _download(version: str, scratch: Path) -> Path:
-    """uv has no command to download. Without setuptools, its install stops once it has unpacked."""
+    """Download and unpack Salt's sdist, and return the folder of its ``salt`` package.
+
+    uv has no download command. Without setuptools, an install unpacks the sdist and then fails.
+    """
     bare, cache = scratch / "env", scratch / "cache"
     uv = ["uv", "--quiet", "--cache-dir", str(cache)]
     subprocess.run([*uv, "venv", "--python", sys.executable, str(bare)], check=True)

@@ -1,4 +1,4 @@
-"""Runs the smoke test, with real daemons, on many releases of Salt.
+"""``make sweep``: runs the smoke test, with real daemons, on many releases of Salt.
 
 Each release runs from its source, with the Python and the libraries of a test environment.
 """
@@ -20,12 +20,14 @@ from saltext.hotpath import _review
 
 
 def covering(record: Record) -> list[str]:
-    """Return few releases that together have every variant of the code that the seams declare."""
+    """Return a few releases that together have every reviewed variant (a greedy set cover)."""
     chosen, uncovered = [], record.variants()
     while uncovered:
-        # The rarest variant leaves the least choice.
+        # Cover the rarest variant first, because the fewest releases have it.
         candidates = sorted(min(uncovered, key=len), key=order, reverse=True)
-        chosen.append(max(candidates, key=lambda it: sum(it in some for some in uncovered)))
+        chosen.append(
+            max(candidates, key=lambda release: sum(release in variant for variant in uncovered))
+        )
         uncovered = [releases for releases in uncovered if chosen[-1] not in releases]
     return sorted(chosen, key=order)
 
@@ -65,11 +67,13 @@ def main() -> int:
     parser.add_argument("--releases", type=Path, required=True, help="where sources are kept")
     parser.add_argument("--envs", type=Path, required=True, help="the test environments")
     parser.add_argument("--jobs", type=int, default=2, help="how many releases run at once")
-    given = parser.parse_args()
-    salts = given.salts or covering(Record(Path(_review.RECORD)))
+    options = parser.parse_args()
+    salts = options.salts or covering(Record(Path(_review.RECORD)))
     print(f"Running the smoke test on {len(salts)} releases: {' '.join(salts)}", flush=True)
-    with ThreadPoolExecutor(given.jobs) as pool:
-        results = list(pool.map(lambda it: smoke(it, given.releases, given.envs), salts))
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = list(
+            pool.map(lambda wanted: smoke(wanted, options.releases, options.envs), salts)
+        )
     failed = [salt for salt, has_passed in zip(salts, results) if not has_passed]
     print(f"Failed: {' '.join(failed)}" if failed else "All passed.")
     return int(bool(failed))

@@ -23,7 +23,7 @@ include:
 
 {%- elif rollout.config is not mapping %}
 
-# A minion does not start with any other kind of config file.
+# The minion would not start with a config file that is not a mapping.
 hotpath-config:
   test.fail_without_changes:
     - name: "The pillar hotpath_rollout:config must be a mapping, such as {hotpath: [beacons]}."
@@ -45,11 +45,12 @@ hotpath-wheel:
 {#- This import fails if any file of the package is missing or damaged. #}
 {%- set verify = grains.pythonexecutable | quote ~ " -c 'import saltext.hotpath._native'" %}
 
-# pip remembers the hash in the URL. So this runs again for a changed wheel, even of the same
-# version, and in the empty extras folder of a Salt whose Python is new.
+# pip records the hash that is in the URL. So this state runs again when the wheel changes, even at
+# the same version, and when a Salt upgrade brings a new Python with an empty extras folder.
 #
-# If another saltext package is installed, the salt-pip of Salt 3006.6 reports success and leaves out
-# our code. That is then installed elsewhere and copied in. (--upgrade would delete the other package.)
+# If another saltext package is installed, the salt-pip of Salt 3006.6 reports success but installs
+# none of our code. The script then installs into a temporary folder and copies the code from there.
+# (--upgrade would delete the other package.)
 hotpath-package:
   cmd.run:
     - name: |

@@ -14,7 +14,7 @@ hotpath-was-never-installed:
 {%- set needs = [rollout.stock_needs] if rollout.stock_needs is string else rollout.stock_needs or [] %}
 {%- for package in needs %}
 
-# If this fails, nothing is removed.
+# Installs a package that stock Salt needs. If that fails, nothing is removed.
 {{ ("hotpath-stock-needs-" ~ package) | json }}:
   cmd.run:
     - name: {{ (pip ~ " install " ~ package | quote) | json }}

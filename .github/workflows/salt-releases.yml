@@ -1,3 +1,5 @@
+# Fails when the newest release of a Salt series has code that we have not reviewed, or breaks the smoke
+# test. docs/salt-releases.md says how to review a release.
 name: Newest Salt releases
 
 on:
@@ -26,6 +28,6 @@ jobs:
           init-shell: none
       - name: Compare the newest release with the reviewed ones
         run: make audit-salt SALT=${{ matrix.series }}
-      - name: Run the smoke test on it
+      - name: Run the smoke test on the newest release
         if: ${{ !cancelled() }}
         run: make sweep SALT=${{ matrix.series }}

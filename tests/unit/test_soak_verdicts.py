@@ -28,7 +28,7 @@ def fault(journal, began, ended_at, cut_off=("web",), ended=(), kind="kill_broke
 
 
 @pytest.mark.parametrize(
-    ("made", "left", "arrived", "failure"),
+    ("made", "sent", "arrived", "failure"),
     [
         pytest.param(1, 2, [3], None, id="arrived"),
         pytest.param(1, 2, [], "lost", id="lost long before"),

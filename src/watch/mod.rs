@@ -7,6 +7,7 @@
 mod backlog;
 mod disk;
 mod engine;
+mod job_file;
 mod kernel;
 mod long_path;
 mod mask;

@@ -10,9 +10,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use inotify::EventMask;
-use rmpv::Value;
 
 use super::disk;
+use super::job_file::state_run_pid;
 
 #[derive(Debug)]
 pub struct StateRuns {
@@ -65,7 +65,7 @@ impl StateRuns {
             self.running.remove(name);
         } else if change.intersects(Self::CHANGES)
             && let Ok(job) = fs::read(self.folder.join(name))
-            && let Some(pid) = state_run_process(&job)
+            && let Some(pid) = state_run_pid(&job)
         {
             self.running.insert(name.into(), pid);
             self.has_seen_one = true;
@@ -81,53 +81,9 @@ impl StateRuns {
     }
 }
 
-/// The process of the job that `file` describes, if that job runs states.
-fn state_run_process(mut file: &[u8]) -> Option<u64> {
-    let job = rmpv::decode::read_value_with_max_depth(&mut file, 200).ok()?;
-    let runs_states = |name: &Value| {
-        name.as_slice()
-            .is_some_and(|name| name.starts_with(b"state"))
-    };
-    let is_state_run = match &job["fun"] {
-        Value::Array(functions) => functions.iter().any(runs_states),
-        function => runs_states(function),
-    };
-    job["pid"].as_u64().filter(|_| is_state_run)
-}
-
 /// Whether `pid` is alive and not reused, by the test that Salt applies.
 fn is_salt(pid: u64) -> bool {
     pid == u64::from(std::process::id())
         || fs::read(format!("/proc/{pid}/cmdline"))
             .is_ok_and(|command| command.windows(4).any(|word| word == b"salt"))
-}
-
-#[cfg(test)]
-pub(super) fn job_file(function: Value, pid: u32) -> Vec<u8> {
-    let job = Value::Map(vec![("fun".into(), function), ("pid".into(), pid.into())]);
-    let mut file = Vec::new();
-    rmpv::encode::write_value(&mut file, &job).unwrap();
-    file
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_state_run_is_known_by_any_of_its_functions() {
-        let process = |function| state_run_process(&job_file(function, 7));
-        assert_eq!(process("state.apply".into()), Some(7));
-        let compound = Value::Array(vec!["test.ping".into(), "state.sls".into()]);
-        assert_eq!(process(compound), Some(7));
-        assert_eq!(process("cmd.run".into()), None);
-    }
-
-    #[test]
-    fn a_cut_file_is_no_run() {
-        let file = job_file("state.apply".into(), 7);
-        for length in 0..file.len() {
-            assert_eq!(state_run_process(&file[..length]), None);
-        }
-    }
 }

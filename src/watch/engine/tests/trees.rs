@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use super::{NOTHING, Rig, let_the_clock_move};
-use crate::watch::state_runs::job_file;
+use crate::watch::job_file::samples::{encode, job_file};
 
 #[test]
 fn files_in_a_new_directory_get_what_the_mask_asks_for() {
@@ -145,7 +145,7 @@ fn heeding_state_runs() -> Rig {
 }
 
 fn start_job(rig: &Rig, function: &str, pid: u32) {
-    let file = job_file(function.into(), pid);
+    let file = job_file(&encode(function), pid);
     fs::write(rig.path("proc").join(function), file).unwrap();
 }
 

@@ -1,4 +1,4 @@
-//! Bindings for the inotify and service beacons.
+//! Python bindings for the inotify and service beacons. `_native.pyi` documents them.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -50,13 +50,15 @@ impl WatchRule {
 struct Watcher(ProcessLocal<Mutex<watch::Watcher>>);
 
 impl Watcher {
-    /// Runs `work` without the GIL.
-    fn with<T: Send>(
+    /// Runs `work` on the locked watcher, with the GIL released.
+    fn without_gil<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(MutexGuard<'_, watch::Watcher>) -> T + Send,
     ) -> PyResult<T> {
-        let watcher = (self.0.get())
+        let watcher = self
+            .0
+            .get()
             .ok_or_else(|| PyRuntimeError::new_err("this watcher belongs to the parent process"))?;
         guarded(|| Ok(py.detach(|| work(lock(watcher)))))
     }
@@ -82,17 +84,21 @@ impl Watcher {
             job_folder,
             backlog,
         };
-        self.with(py, |mut watcher| watcher.configure(config))
+        self.without_gil(py, |mut watcher| watcher.configure(config))
     }
 
-    fn tick(&self, py: Python<'_>, turn: &str) -> PyResult<Vec<String>> {
-        let turn = match turn {
-            "waiting" => watch::Turn::Waiting,
-            "due" => watch::Turn::Due,
-            "state_run" => watch::Turn::StateRun,
-            _ => return Err(PyValueError::new_err(format!("{turn:?} is no turn"))),
+    fn tick(&self, py: Python<'_>, kind: &str) -> PyResult<Vec<String>> {
+        let kind = match kind {
+            "waiting" => watch::TickKind::Waiting,
+            "due" => watch::TickKind::Due,
+            "state_run" => watch::TickKind::StateRun,
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "unknown kind of tick: {kind:?}"
+                )));
+            }
         };
-        self.with(py, |mut watcher| watcher.tick(turn))
+        self.without_gil(py, |mut watcher| watcher.tick(kind))
     }
 
     fn take<'py>(
@@ -103,14 +109,14 @@ impl Watcher {
         max_event: usize,
         overhead: usize,
     ) -> PyResult<(Vec<Bound<'py, PyDict>>, usize)> {
-        let budget = watch::Budget {
+        let budget = watch::ByteBudget {
             share,
             limit,
             max_event,
             overhead,
         };
-        let (reports, cost) = self.with(py, |watcher| watcher.take(budget))?;
-        let (mut tag, mut change) = (Repeated::new(py), Repeated::new(py));
+        let (reports, cost) = self.without_gil(py, |watcher| watcher.take(budget))?;
+        let (mut tag, mut change) = (StringCache::new(py), StringCache::new(py));
         let events = reports.into_iter().map(|report| {
             let event = PyDict::new(py);
             event.set_item(intern!(py, "tag"), tag.string(report.tag))?;
@@ -121,19 +127,20 @@ impl Watcher {
         Ok((events.collect::<PyResult<_>>()?, cost))
     }
 
-    fn figures(&self, py: Python<'_>) -> PyResult<BTreeMap<&'static str, usize>> {
-        self.with(py, |watcher| watcher.figures().into())
+    fn stats(&self, py: Python<'_>) -> PyResult<BTreeMap<&'static str, usize>> {
+        self.without_gil(py, |watcher| watcher.stats().into())
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, |mut watcher| watcher.close())
+        self.without_gil(py, |mut watcher| watcher.close())
     }
 }
 
-/// Makes one Python string for each run of equal texts.
-struct Repeated<'py>(String, Bound<'py, PyString>);
+/// A one-entry cache, so that consecutive events with an equal tag or change share one Python
+/// string.
+struct StringCache<'py>(String, Bound<'py, PyString>);
 
-impl<'py> Repeated<'py> {
+impl<'py> StringCache<'py> {
     fn new(py: Python<'py>) -> Self {
         Self(String::new(), PyString::new(py, ""))
     }

@@ -1,4 +1,6 @@
-//! The service beacon's state machine: when a service's status is worth an event.
+//! The service beacon's state machine, which decides when a service's status fires an event.
+//!
+//! It does no I/O and reads no clock: Python passes in each status and the time.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -8,13 +10,13 @@ use std::time::Duration;
 pub struct Policy {
     pub on_change_only: bool,
     pub emit_at_startup: bool,
-    /// How long a change must have stood before it is reported.
+    /// How long a new status must last before it is reported (debouncing).
     pub delay: Duration,
-    /// Report only a service that is running, or only one that is not.
+    /// If set, report only a service whose `running` has this value.
     pub only_when_running_is: Option<bool>,
 }
 
-/// What `service.status` said.
+/// The result of `service.status`: whether the service is running.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
     One(bool),
@@ -25,22 +27,22 @@ pub enum Status {
 impl Status {
     fn has(&self, is_running: bool) -> bool {
         match self {
-            Self::One(own) => *own == is_running,
-            Self::Many(all) => all.iter().any(|(_, own)| *own == is_running),
+            Self::One(running) => *running == is_running,
+            Self::Many(all) => all.iter().any(|(_, running)| *running == is_running),
         }
     }
 }
 
 #[derive(Debug)]
-struct Memory {
+struct ServiceState {
     status: Status,
     /// The time of the last change, until it is reported.
     changed_at: Option<Duration>,
 }
 
-/// What one beacon remembers of its services.
+/// The last status of each service of one beacon.
 #[derive(Debug, Default)]
-pub struct Tracker(HashMap<String, Memory>);
+pub struct Tracker(HashMap<String, ServiceState>);
 
 impl Tracker {
     /// Records the status of `service` at the time `now`, and returns whether to fire an event.
@@ -51,24 +53,30 @@ impl Tracker {
         policy: Policy,
         now: Duration,
     ) -> bool {
-        let memory = self.0.entry(service.to_owned()).or_insert_with(|| Memory {
-            status: status.clone(),
-            changed_at: policy.emit_at_startup.then_some(now),
-        });
-        if memory.status != status {
-            *memory = Memory {
+        let state = self
+            .0
+            .entry(service.to_owned())
+            .or_insert_with(|| ServiceState {
+                status: status.clone(),
+                changed_at: policy.emit_at_startup.then_some(now),
+            });
+        if state.status != status {
+            *state = ServiceState {
                 status,
                 changed_at: Some(now),
             };
         }
-        let has_stood = |since: &mut Duration| now.saturating_sub(*since) >= policy.delay;
+        let has_delay_passed = |since: &mut Duration| now.saturating_sub(*since) >= policy.delay;
         let is_due = if policy.on_change_only {
-            memory.changed_at.take_if(has_stood).is_some()
+            state.changed_at.take_if(has_delay_passed).is_some()
         } else {
-            memory.changed_at = None;
+            state.changed_at = None;
             true
         };
-        is_due && (policy.only_when_running_is).is_none_or(|wanted| memory.status.has(wanted))
+        is_due
+            && policy
+                .only_when_running_is
+                .is_none_or(|wanted| state.status.has(wanted))
     }
 }
 
@@ -83,7 +91,8 @@ mod tests {
         only_when_running_is: None,
     };
 
-    /// Plays one status each second (`U` is up) and marks each event with `^`.
+    /// Feeds the tracker one status each second (`U` is up, `d` is down), and marks each event with
+    /// `^`.
     fn events(statuses: &str, policy: Policy) -> String {
         let mut tracker = Tracker::default();
         let mut fires = |(second, status)| {
@@ -96,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn without_on_change_only_every_look_fires() {
+    fn without_on_change_only_every_status_fires() {
         let policy = Policy {
             on_change_only: false,
             ..ON_CHANGE
@@ -110,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn the_start_fires_if_asked() {
+    fn the_first_status_fires_with_emit_at_startup() {
         let policy = Policy {
             emit_at_startup: true,
             ..ON_CHANGE

@@ -1,4 +1,4 @@
-//! The names of inotify's events, as config spells them and as events report them.
+//! inotify's event masks: parses their names in the config, and formats them for events.
 
 use inotify::EventMask;
 
@@ -21,14 +21,15 @@ const CHANGES: [(EventMask, &str); 15] = [
     (EventMask::UNMOUNT, "IN_UNMOUNT"),
 ];
 
-/// What changes the list of names in a directory.
-pub const NAMING: EventMask = ARRIVING.union(EventMask::DELETE.union(EventMask::MOVED_FROM));
-pub const ARRIVING: EventMask = EventMask::CREATE.union(EventMask::MOVED_TO);
-/// What reading a file or listing a directory causes.
-pub const READING: EventMask =
+/// The events that add a name to a directory or remove one.
+pub const NAME_CHANGES: EventMask =
+    NAME_ADDED.union(EventMask::DELETE.union(EventMask::MOVED_FROM));
+pub const NAME_ADDED: EventMask = EventMask::CREATE.union(EventMask::MOVED_TO);
+/// The events that reading a file or listing a directory causes.
+pub const READS: EventMask =
     EventMask::OPEN.union(EventMask::ACCESS.union(EventMask::CLOSE_NOWRITE));
-/// What the kernel sends whatever the mask, and so do we.
-const UNASKED: EventMask = EventMask::IGNORED.union(EventMask::UNMOUNT);
+/// The events that the kernel sends whatever the mask. The beacon does the same.
+const ALWAYS_SENT: EventMask = EventMask::IGNORED.union(EventMask::UNMOUNT);
 const DEFAULT: EventMask = EventMask::CREATE.union(EventMask::DELETE.union(EventMask::MODIFY));
 
 /// The `mask` of a configured path.
@@ -43,7 +44,7 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// Reads names such as `modify`, `MODIFY` or `IN_MODIFY`. The error is the first unknown one.
+    /// Parses names such as `modify`, `MODIFY` or `IN_MODIFY`. The error is the first unknown name.
     pub fn parse<S: AsRef<str>>(names: &[S]) -> Result<Self, &S> {
         let mut mask = Self {
             changes: EventMask::empty(),
@@ -69,7 +70,7 @@ impl Mask {
     }
 
     pub fn wants(self, change: EventMask) -> bool {
-        (self.changes | UNASKED).intersects(change)
+        (self.changes | ALWAYS_SENT).intersects(change)
     }
 }
 
@@ -78,7 +79,8 @@ fn changes_named(name: &str) -> Option<EventMask> {
         "ALL_EVENTS" => Some(EventMask::from_bits_truncate(libc::IN_ALL_EVENTS)),
         "CLOSE" => Some(EventMask::CLOSE_WRITE | EventMask::CLOSE_NOWRITE),
         "MOVE" => Some(EventMask::MOVED_FROM | EventMask::MOVED_TO),
-        _ => (CHANGES.iter())
+        _ => CHANGES
+            .iter()
             .find(|(_, known)| known["IN_".len()..] == *name)
             .map(|(change, _)| *change),
     }
@@ -95,8 +97,8 @@ pub fn describe(change: EventMask) -> String {
     }
 }
 
-/// `change`, marked as the kernel would mark it.
-pub fn of_kind(change: EventMask, is_dir: bool) -> EventMask {
+/// Adds `IN_ISDIR` to `change` for a directory, as the kernel does.
+pub fn with_dir_flag(change: EventMask, is_dir: bool) -> EventMask {
     if is_dir {
         change | EventMask::ISDIR
     } else {

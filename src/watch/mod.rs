@@ -1,30 +1,36 @@
-//! The inotify beacon: a [`Watcher`] reports each change that its [`Rule`]s ask for.
+//! The inotify beacon: a [`Watcher`] reports each file change that its [`Rule`]s ask for.
 //!
-//! A configured path means whatever is at that path now. So each rule watches every directory on
-//! the way there, and keeps the names in each directory that it covers. Those names let it report
-//! what happened while it could not listen: in a new directory, or past an overflow.
+//! inotify(7) watches inodes, but a configured path means whatever is at that path now. So a rule
+//! also watches every directory on the way to its path, and notices when the path is replaced. It
+//! remembers the names in each directory that it covers, so that a scan can find the changes that
+//! had no event: those in a new directory before its watch was added, and those lost in an overflow.
+//!
+//! The modules, from the top down. Each uses only those in later rows.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `watcher` | The handle that the minion's loop holds |
+//! | `worker` | The thread that makes all file system calls |
+//! | `engine` | Turns kernel events and scans into updates of the tree, and into beacon events |
+//! | `tree`, `state_runs` | What is known of the watched paths, and of Salt's running jobs |
+//! | `rule`, `queue`, `os`, `job_file` | Config, the outgoing events, system calls, Salt's job file |
+//! | `mask`, `text` | The names of event types, and paths as Unicode |
+//!
+//! `docs/internals/beacons.md` follows an event from the kernel to the master.
 
-mod backlog;
-mod disk;
 mod engine;
 mod job_file;
-mod kernel;
-mod long_path;
 mod mask;
-mod mounts;
-mod outbox;
-mod own_reads;
-mod packed;
-mod regex;
+mod os;
+mod queue;
 mod rule;
 mod state_runs;
 mod text;
 mod tree;
 mod watcher;
-mod wildcard;
 mod worker;
 
-pub use backlog::{Budget, Report};
+pub use queue::backlog::{ByteBudget, Report};
 pub use rule::{Options, Rule, RuleError};
 pub use watcher::Watcher;
-pub use worker::{Config, Turn};
+pub use worker::{Config, TickKind};

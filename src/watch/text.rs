@@ -1,4 +1,4 @@
-//! Paths as text. Salt can only send valid Unicode, and a file's name is any bytes.
+//! Converts paths to text. Salt can only send valid Unicode, but a file name can be any bytes.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -16,11 +16,11 @@ pub fn escape(name: &(impl AsRef<OsStr> + ?Sized)) -> Cow<'_, str> {
     }
     let mut escaped = String::new();
     for chunk in name.as_bytes().utf8_chunks() {
-        for (index, letter) in chunk.valid().char_indices() {
+        for (index, character) in chunk.valid().char_indices() {
             if reads_as_escape(&chunk.valid().as_bytes()[index..]) {
                 escaped.push_str(r"\x5c");
             } else {
-                escaped.push(letter);
+                escaped.push(character);
             }
         }
         for byte in chunk.invalid() {
@@ -30,15 +30,21 @@ pub fn escape(name: &(impl AsRef<OsStr> + ?Sized)) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
-/// As many whole names from the start of `path` as fit in `max_bytes`.
+/// The longest prefix of `path` that has only whole components and fits in `max_bytes`.
 pub fn leading_directories(path: &str, max_bytes: usize) -> &str {
     match path.as_bytes().get(..=max_bytes) {
-        Some(start) => &path[..start.iter().rposition(|&it| it == b'/').unwrap_or(0).max(1)],
+        Some(start) => {
+            &path[..start
+                .iter()
+                .rposition(|&byte| byte == b'/')
+                .unwrap_or(0)
+                .max(1)]
+        }
         None => path,
     }
 }
 
-/// `path` in quotes for the log, cut short if it is very long.
+/// Quotes `path` for the log, and truncates it if it is very long.
 pub fn quote(path: &(impl AsRef<OsStr> + ?Sized)) -> String {
     let whole = escape(path);
     match leading_directories(&whole, 1024) {
@@ -76,7 +82,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_must_be_escaped_is() {
+    fn only_invalid_bytes_and_ambiguous_backslashes_are_escaped() {
         assert_eq!(escape(OsStr::from_bytes(b"caf\xe9")), r"caf\xe9");
         assert_eq!(escape(r"caf\xe9"), r"caf\x5cxe9");
         assert_eq!(escape(r"café by\x2duuid"), r"café by\x2duuid");
@@ -86,7 +92,7 @@ mod tests {
         #![proptest_config(crate::seeded(2000))]
 
         #[test]
-        fn every_name_comes_back(
+        fn every_escaped_name_round_trips(
             name in prop::collection::vec(prop::sample::select(&b"\\\\xx5cef\xff\xc3\xa9"[..]), 0..12)
         ) {
             prop_assert_eq!(unescape(&escape(OsStr::from_bytes(&name))), name);

@@ -1,8 +1,50 @@
-//! What we know of the file system: for each rule, a tree of paths that starts at `/`.
+//! The watch tree: the beacon's picture of the file system, with one tree of nodes for each rule.
 //!
-//! It cannot hold a cycle. Only this module writes the links between nodes, and it keeps a node's
-//! `parent` and that parent's entry in step. A link is made either to a new node, or by
-//! [`Tree::attach`], which takes only a node that has no parent and is not above the new one.
+//! # Kinds of node
+//!
+//! For the path `/srv/app` with `recurse`:
+//!
+//! ```text
+//! /                 Ancestor, and the rule's top node
+//!   srv             Ancestor
+//!     app           Root
+//!       conf        Subdirectory
+//!         app.ini   no node, only an entry in its directory's node
+//! ```
+//!
+//! # States of a node
+//!
+//! ```text
+//!         created          scanned
+//! (start) -------> PENDING -------> LIVE <--------------------+
+//!                   |   ^           |  |                      | MOVED_TO
+//!       scan failed |   | retry     |  | MOVED_FROM, or       |
+//!                   v   |           |  | renamed over         |
+//!                  BLOCKED          |  +----------------> DETACHED
+//!                                   |                         |
+//!    overflow, mount, or the path   v                         | left the tree,
+//!    leads to another inode       STALE --scanned--> LIVE     | or expired
+//!                                                             v
+//! any state --- deleted, or its rule is removed ---------> (removed)
+//! ```
+//!
+//! | State | Fields | Meaning |
+//! |---|---|---|
+//! | Pending | `pending_scan` | Waits for its first scan, and has no watch yet |
+//! | Live | `watch` | Its events update the tree and are reported |
+//! | Stale | `is_stale`, `pending_scan` | Its events are ignored until it has been scanned |
+//! | Blocked | `is_blocked`, `pending_scan` | Its last scan failed, and will be retried |
+//! | Detached | no `parent` | A subdirectory between the events of a rename |
+//!
+//! The diagram shows the usual transitions. The states are flags and not an enum because they can
+//! overlap: any scan can fail, a node in any state can be invalidated or detached, and a live node
+//! has a pending scan after its rule has changed.
+//!
+//! # No cycles
+//!
+//! The tree cannot hold a cycle. Only this module writes the links between nodes, and it keeps a
+//! node's `parent` and that parent's entry consistent. A link is made either to a new node, or by
+//! [`Tree::attach`], which accepts only a node that has no parent and is not above its new parent.
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
@@ -16,56 +58,57 @@ use std::sync::Arc;
 
 use slotmap::{SlotMap, new_key_type};
 
-use super::disk::Moment;
-use super::kernel::WatchId;
-use super::long_path::ShortPath;
+use super::os::disk::FileTime;
+use super::os::instance::WatchId;
+use super::os::long_path::ShortPath;
 use super::rule::{Rule, Segment};
 
 new_key_type! {
     pub struct NodeId;
 }
 
+/// Where a node is, relative to its rule's configured path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// A directory on the way to a configured path. Only the next name in it matters.
-    Step,
-    /// The configured path, or one match of its wildcards.
+pub enum NodeKind {
+    /// A directory above the configured path. Only the next component of that path matters in it.
+    Ancestor,
+    /// The watch root: the configured path, or one match of its wildcards.
     Root,
     /// A directory below a root.
-    Inner,
+    Subdirectory,
 }
 
-/// A look at a node's path that is owed, and what to report of its findings.
+/// What a scan of a node reports. A scan watches and lists the node's path, and updates the tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Visit {
-    /// Nothing: this is where watching starts.
+pub enum Scan {
+    /// Nothing. The scan only sets the baseline, as when watching starts.
     Silent,
-    /// What differs from what we knew, and what is stamped with this time or a later one.
-    Since(Moment),
-    /// Everything: it has just been made.
-    Fresh,
+    /// Every difference from the tree, and every file with a timestamp from this time on.
+    Since(FileTime),
+    /// Everything, because the directory has just been created.
+    Full,
 }
 
-impl Visit {
-    /// The visit that reports all that either would.
-    pub fn and(self, other: Self) -> Self {
+impl Scan {
+    /// The scan that reports everything that either scan would.
+    pub fn merge(self, other: Self) -> Self {
         match (self, other) {
-            (Self::Fresh, _) | (_, Self::Fresh) => Self::Fresh,
+            (Self::Full, _) | (_, Self::Full) => Self::Full,
             (Self::Since(one), Self::Since(other)) => Self::Since(one.min(other)),
-            (Self::Silent, visit) | (visit, Self::Silent) => visit,
+            (Self::Silent, scan) | (scan, Self::Silent) => scan,
         }
     }
 }
 
-/// The inode that was at the path of a step or a root at the last visit.
+/// Identifies the inode that the last scan found at the path of an ancestor or a root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Occupant {
+pub struct InodeId {
     pub device: u64,
     pub inode: u64,
     pub is_dir: bool,
 }
 
-impl Occupant {
+impl InodeId {
     pub fn of(meta: &Metadata) -> Self {
         Self {
             device: meta.dev(),
@@ -75,71 +118,79 @@ impl Occupant {
     }
 }
 
-/// How something came to a root's path, from then until its visit.
+/// How a file or directory arrived at a root's path. It is kept from the event until the root's
+/// scan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
     Created { is_closed: bool },
     Renamed { is_dir: bool, over_another: bool },
 }
 
-/// A name that a node's symlink leads through.
+/// A name that resolving a node's symlink looks up, with the watch on that name's directory.
 #[derive(Debug)]
-pub struct Hop {
+pub struct SymlinkHop {
     pub watch: WatchId,
     pub path: PathBuf,
 }
 
+/// A name in a listed directory. Only a name that is watched, or leads to a root, has a node.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub is_dir: bool,
     pub node: Option<NodeId>,
-    /// It took this name from another file, by a rename.
+    /// A rename put this file over another file of the same name.
     pub has_replaced: bool,
 }
 
 pub type Entries = HashMap<Box<OsStr>, Entry>;
 
 #[derive(Debug)]
-#[allow(clippy::struct_excessive_bools)] // No two of them depend on each other.
+#[allow(clippy::struct_excessive_bools)] // The flags can overlap: see the module's doc.
 pub struct Node {
     pub rule: Arc<Rule>,
-    pub role: Role,
-    /// The number of names in `path`, up to the root.
+    pub kind: NodeKind,
+    /// The number of components in `path`. Renames below a root do not update it.
     depth: usize,
-    /// None at the top, and between the two halves of a rename.
+    /// `None` for the node of `/`, and between the two events of a rename.
     parent: Option<NodeId>,
     pub path: Arc<Path>,
     pub watch: Option<WatchId>,
-    pub hops: Vec<Hop>,
-    /// None until the directory has been listed. A step keeps only the names that match.
+    pub hops: Vec<SymlinkHop>,
+    /// `None` until the directory has been listed. An ancestor keeps only the names that match its
+    /// segment.
     entries: Option<Entries>,
 
-    pub visit: Option<Visit>,
+    /// The scan that this node needs, if any.
+    pub pending_scan: Option<Scan>,
+    /// The node is in the scan queue.
     pub is_queued: bool,
-    /// It could not be watched or listed, and waits for another try.
+    /// The path could not be watched or listed, and the node waits for a retry.
     pub is_blocked: bool,
-    /// This visit is such a try.
-    pub is_retried: bool,
-    /// Its watch may be on something that has left the path, so its events count for nothing.
-    pub is_deaf: bool,
-    /// The round in which a `oneshot` watch had its event.
-    pub spent_in: Option<u64>,
+    /// The pending scan is such a retry.
+    pub is_retry: bool,
+    /// The watch may be on an inode that has left the path, or events were lost. The node's events
+    /// are ignored until it has been scanned.
+    pub is_stale: bool,
+    /// The round in which a `oneshot` watch fired. The watch is silent for the rest of that round.
+    pub oneshot_fired_in: Option<u64>,
 
-    /// A step holds a name that is spelled just like its wildcard.
+    /// This ancestor contains a name that is spelled exactly like its wildcard, which is therefore
+    /// taken literally.
     pub is_literal: bool,
-    /// A step has lost a root, so the next one takes the place of another.
+    /// A root has disappeared from this ancestor, so the next one to arrive counts as a
+    /// replacement.
     pub has_lost_root: bool,
-    pub occupant: Option<Occupant>,
+    pub inode_id: Option<InodeId>,
     pub arrival: Option<Arrival>,
 }
 
 impl Node {
     fn new(rule: Arc<Rule>, depth: usize, path: Arc<Path>) -> Self {
         Self {
-            role: match depth.cmp(&rule.segments.len()) {
-                Ordering::Less => Role::Step,
-                Ordering::Equal => Role::Root,
-                Ordering::Greater => Role::Inner,
+            kind: match depth.cmp(&rule.segments.len()) {
+                Ordering::Less => NodeKind::Ancestor,
+                Ordering::Equal => NodeKind::Root,
+                Ordering::Greater => NodeKind::Subdirectory,
             },
             rule,
             depth,
@@ -148,20 +199,20 @@ impl Node {
             watch: None,
             hops: Vec::new(),
             entries: None,
-            visit: None,
+            pending_scan: None,
             is_queued: false,
             is_blocked: false,
-            is_retried: false,
-            is_deaf: false,
-            spent_in: None,
+            is_retry: false,
+            is_stale: false,
+            oneshot_fired_in: None,
             is_literal: false,
             has_lost_root: false,
-            occupant: None,
+            inode_id: None,
             arrival: None,
         }
     }
 
-    /// The name that a step looks for.
+    /// The component of the configured path that this ancestor looks for.
     pub fn segment(&self) -> &Segment {
         &self.rule.segments[self.depth]
     }
@@ -174,24 +225,24 @@ impl Node {
         }
     }
 
-    pub fn is_last_step(&self) -> bool {
+    pub fn is_parent_of_root(&self) -> bool {
         self.depth + 1 == self.rule.segments.len()
     }
 
-    /// Whether no visit has yet told what is at a step or a root.
-    pub fn is_unseen(&self) -> bool {
-        match self.role {
-            Role::Step => self.entries.is_none(),
-            Role::Root => self.occupant.is_none(),
-            Role::Inner => false,
+    /// Whether this is an ancestor or a root at which no scan has found anything yet.
+    pub fn is_unscanned(&self) -> bool {
+        match self.kind {
+            NodeKind::Ancestor => self.entries.is_none(),
+            NodeKind::Root => self.inode_id.is_none(),
+            NodeKind::Subdirectory => false,
         }
     }
 
     pub fn follows_links(&self) -> bool {
-        match self.role {
-            Role::Step => true,
-            Role::Root => !self.rule.mask.dont_follow,
-            Role::Inner => false,
+        match self.kind {
+            NodeKind::Ancestor => true,
+            NodeKind::Root => !self.rule.mask.dont_follow,
+            NodeKind::Subdirectory => false,
         }
     }
 
@@ -205,8 +256,11 @@ impl Node {
     }
 
     pub fn name(&self) -> &OsStr {
-        // Not `file_name`, which has none for a configured `..`.
-        (self.path.components().next_back()).map_or(OsStr::new(""), |name| name.as_os_str())
+        // Not `file_name`, which is `None` for a configured `..`.
+        self.path
+            .components()
+            .next_back()
+            .map_or(OsStr::new(""), |name| name.as_os_str())
     }
 
     pub fn entry(&self, name: &OsStr) -> Option<Entry> {
@@ -217,28 +271,36 @@ impl Node {
         self.parent
     }
 
-    /// Whether it is a directory that has lost its name in a rename, and has no new one yet.
+    /// Whether this is a subdirectory that has lost its name in a rename, and has no new name yet.
     pub fn is_detached(&self) -> bool {
-        self.parent.is_none() && self.role == Role::Inner
+        self.parent.is_none() && self.kind == NodeKind::Subdirectory
     }
 
-    /// None until the directory has been listed.
+    /// `None` until the directory has been listed.
     pub fn entries(&self) -> Option<&Entries> {
         self.entries.as_ref()
     }
 
     pub fn mark_listed(&mut self, capacity: usize) {
-        (self.entries).get_or_insert_with(|| Entries::with_capacity(capacity));
+        self.entries
+            .get_or_insert_with(|| Entries::with_capacity(capacity));
     }
 
     pub fn mark_replaced(&mut self, name: &OsStr) {
-        if let Some(entry) = self.entries.as_mut().and_then(|it| it.get_mut(name)) {
+        if let Some(entry) = self
+            .entries
+            .as_mut()
+            .and_then(|entries| entries.get_mut(name))
+        {
             entry.has_replaced = true;
         }
     }
 
     pub fn children(&self) -> impl Iterator<Item = NodeId> {
-        (self.entries.iter().flat_map(Entries::values)).filter_map(|entry| entry.node)
+        self.entries
+            .iter()
+            .flat_map(Entries::values)
+            .filter_map(|entry| entry.node)
     }
 }
 
@@ -246,6 +308,7 @@ impl Node {
 pub struct Tree(SlotMap<NodeId, Node>);
 
 impl Tree {
+    /// Adds the *top* node of a rule's tree, which stands for `/`.
     pub fn add_top(&mut self, rule: Arc<Rule>) -> NodeId {
         self.0.insert(Node::new(rule, 0, Path::new("/").into()))
     }
@@ -261,27 +324,28 @@ impl Tree {
         child
     }
 
-    /// Adds a node like one that has just left `name` in `parent`.
+    /// Adds a detached node, as if it had just been renamed away from `name` in `parent`.
     pub fn add_detached(&mut self, parent: NodeId, name: &OsStr) -> NodeId {
         let above = &self[parent];
         let (rule, path) = (Arc::clone(&above.rule), above.path.join(name).into());
         self.0.insert(Node::new(rule, above.depth + 1, path))
     }
 
-    /// Puts the detached directory `id` at `name` in `parent`, with new paths for all in it.
-    /// Returns false, and does nothing, if `id` does not belong there: above all, below itself.
+    /// Attaches the detached directory `id` as `name` in `parent`, and updates the paths of its
+    /// subtree. Returns false and does nothing if `id` is attached, belongs to another rule, or
+    /// would end up below itself.
     #[must_use]
     pub fn attach(&mut self, parent: NodeId, name: &OsStr, id: NodeId) -> bool {
         let fits = self.get(id).is_some_and(|node| {
             node.is_detached()
                 && Arc::ptr_eq(&node.rule, &self[parent].rule)
-                && !self.lineage(parent).any(|above| std::ptr::eq(above, node))
+                && !self.ancestry(parent).any(|above| std::ptr::eq(above, node))
         });
         if fits {
             self.link(parent, name.into(), true, Some(id));
             self[id].path = self[parent].path.join(name).into();
             for below in self.subtree(id).into_iter().skip(1) {
-                let above = self[below].parent.expect("it was reached from its parent");
+                let above = self[below].parent.expect("a descendant has a parent");
                 self[below].path = self[above].path.join(self[below].name()).into();
             }
         }
@@ -298,14 +362,15 @@ impl Tree {
         let former = entries.insert(name, entry).and_then(|entry| entry.node);
         assert!(
             former.is_none(),
-            "a name's node is taken before it is reused"
+            "an entry's node must be detached before its name is reused"
         );
         if let Some(node) = node {
             self[node].parent = Some(parent);
         }
     }
 
-    /// Takes `name` out of `parent`. Its node is then detached, and the caller's to attach or remove.
+    /// Removes `name` from `parent`. The entry's node is then detached, and the caller must attach
+    /// or remove it.
     pub fn take_entry(&mut self, parent: NodeId, name: &OsStr) -> Option<Entry> {
         let entry = self[parent].entries.as_mut()?.remove(name)?;
         if let Some(node) = entry.node {
@@ -314,7 +379,7 @@ impl Tree {
         Some(entry)
     }
 
-    /// Makes `id` as if it had never been listed. Returns its children, which are then detached.
+    /// Resets `id` to not listed. Returns its children, which are then detached.
     #[must_use]
     pub fn take_entries(&mut self, id: NodeId) -> Vec<NodeId> {
         let children: Vec<_> = self[id].children().collect();
@@ -325,12 +390,12 @@ impl Tree {
         children
     }
 
-    /// Whether a top leads to `id`, so that its path means something.
+    /// Whether `id` is connected to a top node. If not, its path is out of date.
     pub fn is_attached(&self, id: NodeId) -> bool {
-        !self.lineage(id).any(Node::is_detached)
+        !self.ancestry(id).any(Node::is_detached)
     }
 
-    /// `id` and all below it, parents first.
+    /// `id` and all its descendants, parents first.
     pub fn subtree(&self, id: NodeId) -> Vec<NodeId> {
         let mut nodes = vec![id];
         let mut next = 0;
@@ -342,7 +407,7 @@ impl Tree {
     }
 
     /// The node `id`, its parent, and so on up.
-    pub fn lineage(&self, id: NodeId) -> impl Iterator<Item = &Node> {
+    pub fn ancestry(&self, id: NodeId) -> impl Iterator<Item = &Node> {
         std::iter::successors(Some(&self[id]), |node| Some(&self[node.parent?]))
     }
 
@@ -350,13 +415,15 @@ impl Tree {
         self.0.get(id)
     }
 
-    /// Removes `id` and all below it, and returns them. Its parent keeps just the name.
+    /// Removes `id` and its descendants, and returns them. The parent keeps the name, with no node.
     pub fn remove(&mut self, id: NodeId) -> Vec<(NodeId, Node)> {
         let mut removed = Vec::new();
         if let Some(node) = self.get(id) {
             if let Some(parent) = node.parent {
                 let name: Box<OsStr> = node.name().into();
-                let entry = self.take_entry(parent, &name).expect("its parent has it");
+                let entry = self
+                    .take_entry(parent, &name)
+                    .expect("a parent has an entry for each child");
                 self.add_name(parent, name, entry.is_dir);
             }
             let subtree = self.subtree(id).into_iter();

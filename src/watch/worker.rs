@@ -1,4 +1,6 @@
-//! The thread that runs an [`Engine`]. A panic ends it, and the `Watcher` starts another.
+//! The worker thread, which runs an [`Engine`] and takes commands over a channel.
+//!
+//! A panic ends the thread, and the `Watcher` starts another.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,15 +13,16 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::engine::Engine;
-use super::outbox::Outbox;
+use super::queue::outbox::Outbox;
 use super::rule::Rule;
 use crate::sys;
 use crate::sys::fork::{PrivateFd, lock};
 
-/// A tree of this many directories is watched by the end of the first tick.
-const VISITS_IN_A_TICK: usize = 1024;
-/// Lets a flood gather, so that one wake-up serves many events. The kernel's queue lasts longer.
-const NAP: Timespec = Timespec {
+/// Bounds how long a tick blocks the minion's loop. The remaining scans run between ticks.
+const MAX_SCANS_PER_TICK: usize = 1024;
+/// The pause between a wake-up and the read, so that one read gets many events of a burst. The
+/// kernel's queue takes longer than this to fill.
+const BATCHING_DELAY: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 2_000_000,
 };
@@ -29,76 +32,77 @@ pub struct Config {
     pub rules: Vec<Rule>,
     /// Salt's folder of running jobs, if the changes made during state runs are to be dropped.
     pub job_folder: Option<PathBuf>,
-    /// The most events that wait for Salt.
+    /// The bound on the events that wait for Salt.
     pub backlog: usize,
 }
 
-/// What Salt has done with the beacon in a tick of its loop.
+/// What Salt did with the beacon in one tick of the minion's loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
-    /// Nothing: its interval has not passed.
+pub enum TickKind {
+    /// Nothing, because the beacon's interval has not passed.
     Waiting,
-    /// It asked for events.
+    /// Salt asked for events.
     Due,
-    /// It would have, but for a state run.
+    /// The beacon was due, but Salt skipped it because of a state run.
     StateRun,
 }
 
 #[derive(Debug)]
-pub enum Order {
+pub enum Command {
     Configure(Config),
-    Tick(Turn),
+    Tick(TickKind),
     #[cfg(test)]
     Run(fn()),
 }
 
-/// The minion's end of a worker. Once it is dropped, the thread ends as soon as it can.
+/// The `Watcher`'s end of a worker. Dropping it ends the thread as soon as possible.
 #[derive(Debug)]
 pub struct WorkerHandle {
-    /// None once the thread has been told to end.
-    orders: Option<Sender<Order>>,
-    bell: Arc<PrivateFd<OwnedFd>>,
-    /// For each tick, whether a state run is going on.
-    answers: Receiver<bool>,
+    /// `None` once the thread has been told to stop.
+    commands: Option<Sender<Command>>,
+    waker: Arc<PrivateFd<OwnedFd>>,
+    /// One reply for each finished tick: whether a state run is active.
+    replies: Receiver<bool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl WorkerHandle {
-    /// With an `overflow_warning`, its first events say that earlier ones were lost.
+    /// Starts a worker. With an `overflow_warning`, it logs that warning and begins with
+    /// `IN_Q_OVERFLOW` events.
     pub fn spawn(outbox: Arc<Mutex<Outbox>>, overflow_warning: Option<String>) -> io::Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let bell = Arc::new(PrivateFd::create(|| Ok(eventfd(0, flags)?))?);
-        let (orders, to_obey) = mpsc::channel();
-        let (to_answer, answers) = mpsc::channel();
+        let waker = Arc::new(PrivateFd::create(|| Ok(eventfd(0, flags)?))?);
+        let (commands, command_receiver) = mpsc::channel();
+        let (reply_sender, replies) = mpsc::channel();
         let worker = Worker {
             engine: None,
             overflow_warning,
             config: Config::default(),
-            bell: Arc::clone(&bell),
+            waker: Arc::clone(&waker),
             outbox,
-            orders: to_obey,
-            answers: to_answer,
+            commands: command_receiver,
+            replies: reply_sender,
         };
         Ok(Self {
-            orders: Some(orders),
-            bell,
-            answers,
+            commands: Some(commands),
+            waker,
+            replies,
             thread: Some(sys::thread::spawn("hotpath-watch", || worker.run())?),
         })
     }
 
-    pub fn send(&self, order: Order) {
-        // If the thread is dead, `answer` says so.
-        if let Some(orders) = &self.orders
-            && orders.send(order).is_ok()
+    pub fn send(&self, command: Command) {
+        // If the thread has died, `wait_for_reply` reports that.
+        if let Some(commands) = &self.commands
+            && commands.send(command).is_ok()
         {
-            self.ring();
+            self.wake();
         }
     }
 
     /// Waits for the end of a tick. `Disconnected` means that the thread has ended.
-    pub fn answer(&self, timeout: Duration) -> Result<bool, RecvTimeoutError> {
-        self.answers.recv_timeout(timeout)
+    pub fn wait_for_reply(&self, timeout: Duration) -> Result<bool, RecvTimeoutError> {
+        self.replies.recv_timeout(timeout)
     }
 
     /// The message of the panic that has ended the thread. Only the first call gets it.
@@ -110,13 +114,13 @@ impl WorkerHandle {
     }
 
     pub fn stop(&mut self) {
-        self.orders = None;
-        self.ring();
+        self.commands = None;
+        self.wake();
     }
 
-    fn ring(&self) {
-        // It can only fail by being rung already.
-        let _ = rustix::io::write(&**self.bell, &1_u64.to_ne_bytes());
+    fn wake(&self) {
+        // The write fails only if the eventfd's counter is full, which wakes the worker too.
+        let _ = rustix::io::write(&**self.waker, &1_u64.to_ne_bytes());
     }
 }
 
@@ -127,25 +131,26 @@ impl Drop for WorkerHandle {
 }
 
 struct Worker {
-    /// None while the kernel has no instance to give.
+    /// `None` until the kernel has granted an inotify instance.
     engine: Option<Engine>,
     overflow_warning: Option<String>,
     config: Config,
-    bell: Arc<PrivateFd<OwnedFd>>,
+    waker: Arc<PrivateFd<OwnedFd>>,
     outbox: Arc<Mutex<Outbox>>,
-    orders: Receiver<Order>,
-    /// Dropped last, which tells that all else has been.
-    answers: Sender<bool>,
+    commands: Receiver<Command>,
+    /// Declared last so that it is dropped last: a closed channel proves that the inotify instance
+    /// is closed.
+    replies: Sender<bool>,
 }
 
 impl Worker {
     fn run(mut self) {
         loop {
-            match self.orders.try_recv() {
-                Ok(Order::Configure(config)) => self.configure(config),
-                Ok(Order::Tick(turn)) => self.tick(turn),
+            match self.commands.try_recv() {
+                Ok(Command::Configure(config)) => self.configure(config),
+                Ok(Command::Tick(kind)) => self.tick(kind),
                 #[cfg(test)]
-                Ok(Order::Run(function)) => function(),
+                Ok(Command::Run(function)) => function(),
                 Err(TryRecvError::Empty) => self.work_or_wait(),
                 Err(TryRecvError::Disconnected) => return,
             }
@@ -160,25 +165,25 @@ impl Worker {
         self.config = config;
     }
 
-    fn tick(&mut self, turn: Turn) {
+    fn tick(&mut self, kind: TickKind) {
         if self.engine.is_none() {
             self.start_engine();
         }
         if let Some(engine) = &mut self.engine {
             engine.retry();
-            engine.look_around();
-            engine.advance(VISITS_IN_A_TICK);
-            if turn != Turn::Waiting {
-                engine.tell_of_state_run(turn == Turn::StateRun);
+            engine.poll_for_changes();
+            engine.advance(MAX_SCANS_PER_TICK);
+            if kind != TickKind::Waiting {
+                engine.set_salt_reports_state_run(kind == TickKind::StateRun);
             }
-            if turn == Turn::Due {
-                engine.rearm();
+            if kind == TickKind::Due {
+                engine.rearm_oneshot();
             }
         }
-        lock(&self.outbox).watches = self.engine.as_ref().map_or(0, Engine::watches);
+        lock(&self.outbox).watches = self.engine.as_ref().map_or(0, Engine::watch_count);
         let is_in_state_run = self.engine.as_ref().is_some_and(Engine::is_in_state_run);
-        // If nobody listens, the next order is to end.
-        let _ = self.answers.send(is_in_state_run);
+        // If the handle is gone, the next `try_recv` ends the thread.
+        let _ = self.replies.send(is_in_state_run);
     }
 
     fn start_engine(&mut self) {
@@ -192,17 +197,28 @@ impl Worker {
         }
     }
 
+    /// Runs one batch of scans if any is pending. Otherwise sleeps until an event or a command
+    /// arrives.
     fn work_or_wait(&mut self) {
-        if let Some(engine) = self.engine.as_mut().filter(|it| it.has_visits_to_make()) {
+        if let Some(engine) = self
+            .engine
+            .as_mut()
+            .filter(|engine| engine.has_scans_to_run())
+        {
             return engine.advance(1);
         }
-        let bell = PollFd::from_borrowed_fd(self.bell.as_fd(), PollFlags::IN);
-        let mut sources = vec![bell];
-        sources.extend((self.engine.as_ref()).map(|engine| PollFd::new(engine, PollFlags::IN)));
-        // After an error, as after any wake-up, we look at both and come back.
+        let waker = PollFd::from_borrowed_fd(self.waker.as_fd(), PollFlags::IN);
+        let mut sources = vec![waker];
+        sources.extend(
+            self.engine
+                .as_ref()
+                .map(|engine| PollFd::new(engine, PollFlags::IN)),
+        );
+        // A failed poll is a spurious wake-up: both sources are checked, and the loop comes back
+        // here.
         let _ = poll(&mut sources, None);
-        let _ = poll(&mut sources[..1], Some(&NAP));
-        let _ = rustix::io::read(&**self.bell, &mut [0; 8]);
+        let _ = poll(&mut sources[..1], Some(&BATCHING_DELAY));
+        let _ = rustix::io::read(&**self.waker, &mut [0; 8]);
         if let Some(engine) = &mut self.engine {
             engine.advance(0);
         }

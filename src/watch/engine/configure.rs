@@ -1,28 +1,30 @@
-//! Moves from one config to the next without a gap in what both watch.
+//! Applies a new config. A path that is in both the old and the new config is watched without a
+//! gap.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::Engine;
-use crate::watch::mask::READING;
-use crate::watch::own_reads::Listener;
+use crate::watch::mask::READS;
+use crate::watch::os::own_listings::ListingTracker;
 use crate::watch::rule::Rule;
 use crate::watch::state_runs::StateRuns;
-use crate::watch::tree::{NodeId, Role, Visit};
+use crate::watch::tree::{NodeId, NodeKind, Scan};
 
 impl Engine {
-    /// With a `job_folder`, the changes made during state runs are dropped.
+    /// Replaces the rules. With a `job_folder`, the changes made during state runs are dropped.
     pub fn configure(&mut self, rules: &[Rule], job_folder: Option<&Path>) {
-        // What has happened so far falls under the old rules.
+        // The events so far are handled under the old rules.
         self.advance(0);
         self.drop_all_detached();
 
-        if rules.iter().any(|rule| rule.mask.wants(READING)) {
-            self.own_listings.get_or_insert_with(Listener::new);
+        if rules.iter().any(|rule| rule.mask.wants(READS)) {
+            self.own_listings.get_or_insert_with(ListingTracker::new);
         } else {
             self.own_listings = None;
         }
-        (self.mounts).keep_list(rules.iter().any(|rule| rule.recurse || rule.auto_add));
+        self.mounts
+            .keep_list(rules.iter().any(|rule| rule.recurse || rule.auto_add));
         if self.state_runs.as_ref().map(StateRuns::folder) != job_folder {
             self.unwatch_state_runs();
             self.state_runs = job_folder.map(|folder| StateRuns::new(folder.into()));
@@ -38,7 +40,7 @@ impl Engine {
                 top
             } else {
                 let top = self.tree.add_top(Arc::new(rule.clone()));
-                self.agenda.owe(&mut self.tree, top, Visit::Silent);
+                self.scan_queue.request(&mut self.tree, top, Scan::Silent);
                 top
             };
             self.tops.push(top);
@@ -59,14 +61,14 @@ impl Engine {
             if self.tree.get(id).is_none() {
                 continue;
             }
-            if stops_descending && self.tree[id].role == Role::Root {
+            if stops_descending && self.tree[id].kind == NodeKind::Root {
                 self.forget_subdirectories(id);
             }
             let node = &mut self.tree[id];
             node.rule = Arc::clone(&rule);
-            node.visit.get_or_insert(Visit::Silent);
+            node.pending_scan.get_or_insert(Scan::Silent);
         }
-        self.agenda.queue(&mut self.tree, top);
+        self.scan_queue.enqueue(&mut self.tree, top);
     }
 
     fn forget_subdirectories(&mut self, id: NodeId) {

@@ -1,16 +1,16 @@
-//! Handles the kernel's events.
+//! Applies inotify events to the tree, in the order in which the kernel queued them.
 
 use std::ffi::OsStr;
 use std::path::Path;
 
 use inotify::EventMask;
 
-use super::{Engine, RAISE_BACKLOG, Unhandled, User};
-use crate::watch::backlog::Origin;
-use crate::watch::disk::{self, Moment};
-use crate::watch::kernel::KernelEvent;
-use crate::watch::mask::{NAMING, READING};
-use crate::watch::tree::{NodeId, Role, Visit};
+use super::{BACKLOG_ADVICE, Engine, Subscriber, Unhandled};
+use crate::watch::mask::{NAME_CHANGES, READS};
+use crate::watch::os::disk::{self, FileTime};
+use crate::watch::os::instance::KernelEvent;
+use crate::watch::queue::backlog::Origin;
+use crate::watch::tree::{NodeId, NodeKind, Scan};
 
 impl Engine {
     pub(super) fn handle_events(&mut self) {
@@ -18,76 +18,84 @@ impl Engine {
         if let Some(runs) = &mut self.state_runs {
             runs.forget_dead();
         }
-        let mut users = Vec::new();
+        let mut subscribers = Vec::new();
         for (index, event) in unhandled.events.iter().enumerate() {
             if event.change.contains(EventMask::Q_OVERFLOW) {
                 self.overflow("raise the sysctl fs.inotify.max_queued_events");
                 continue;
             }
             self.reporter.is_muted = self.is_in_state_run();
-            users.extend_from_slice(self.kernel.users(event.watch));
-            for user in users.drain(..) {
-                match user {
-                    User::Node(id) if self.hears(id) => self.at_node(id, &unhandled, index),
-                    User::Hop(id) if self.hears(id) => self.at_hop(id, event),
-                    User::StateRuns => self.at_job_folder(event),
-                    User::Node(_) | User::Hop(_) => {}
+            subscribers.extend_from_slice(self.inotify.subscribers(event.watch));
+            for subscriber in subscribers.drain(..) {
+                match subscriber {
+                    Subscriber::Node(id) if self.accepts_events(id) => {
+                        self.on_node_event(id, &unhandled, index);
+                    }
+                    Subscriber::SymlinkHop(id) if self.accepts_events(id) => {
+                        self.on_hop_event(id, event);
+                    }
+                    Subscriber::StateRuns => self.on_job_folder_event(event),
+                    Subscriber::Node(_) | Subscriber::SymlinkHop(_) => {}
                 }
             }
             if self.reporter.flush(Origin::Kernel) {
-                self.overflow(RAISE_BACKLOG);
+                self.overflow(BACKLOG_ADVICE);
             }
         }
         self.prune_detached();
-        self.horizon = unhandled.emptied_at.unwrap_or(self.horizon);
+        self.handled_until = unhandled.emptied_at.unwrap_or(self.handled_until);
     }
 
-    pub(super) fn hears(&self, id: NodeId) -> bool {
-        self.tree.get(id).is_some_and(|node| !node.is_deaf)
+    /// Whether the node `id` still exists and is not stale.
+    pub(super) fn accepts_events(&self, id: NodeId) -> bool {
+        self.tree.get(id).is_some_and(|node| !node.is_stale)
     }
 
-    /// `visit`, unless its cause is part of a state run.
-    pub(super) fn unless_muted(&self, visit: Visit) -> Visit {
+    /// Returns `scan`, or a silent scan if the current event happened during a state run.
+    pub(super) fn silent_if_muted(&self, scan: Scan) -> Scan {
         if self.reporter.is_muted {
-            Visit::Silent
+            Scan::Silent
         } else {
-            visit
+            scan
         }
     }
 
-    /// A visit that finds what has changed since something older was put at `path`.
-    pub(super) fn since_arrival_at(&self, path: &Path) -> Visit {
+    /// The scan that reports what has changed since an existing file or directory was moved or
+    /// linked to `path`.
+    pub(super) fn scan_since_arrival(&self, path: &Path) -> Scan {
         self.note_access(&path.into());
-        // A rename stamps what it moves. Only a later change of content hides that stamp.
-        let stamp = disk::lstat(path)
+        // A rename sets the ctime of what it moves. So the ctime is the time of arrival, unless a
+        // later write has set both ctime and mtime.
+        let arrived_at = disk::lstat(path)
             .ok()
-            .filter(|meta| meta.is_symlink() || Moment::changed(meta) > Moment::written(meta))
-            .map(|meta| Moment::changed(&meta));
-        self.unless_muted(Visit::Since(stamp.unwrap_or(self.horizon)))
+            .filter(|meta| meta.is_symlink() || FileTime::ctime(meta) > FileTime::mtime(meta))
+            .map(|meta| FileTime::ctime(&meta));
+        self.silent_if_muted(Scan::Since(arrived_at.unwrap_or(self.handled_until)))
     }
 
-    fn at_job_folder(&mut self, event: &KernelEvent) {
+    fn on_job_folder_event(&mut self, event: &KernelEvent) {
         if event.change.contains(EventMask::IGNORED) {
             self.unwatch_state_runs();
         } else if let Some(runs) = &mut self.state_runs {
-            runs.notice(event.change, &event.name);
+            runs.on_event(event.change, &event.name);
         }
     }
 
-    fn at_hop(&mut self, id: NodeId, event: &KernelEvent) {
+    /// Invalidates `id` if a name that its symlink resolves through has changed.
+    fn on_hop_event(&mut self, id: NodeId, event: &KernelEvent) {
         let mut hops = self.tree[id].hops.iter();
-        if event.change.intersects(NAMING)
+        if event.change.intersects(NAME_CHANGES)
             && let Some(hop) = hops
                 .find(|hop| hop.watch == event.watch && hop.path.file_name() == Some(&event.name))
         {
-            self.distrust(id, self.since_arrival_at(&hop.path));
+            self.invalidate(id, self.scan_since_arrival(&hop.path));
         }
     }
 
-    fn at_node(&mut self, id: NodeId, unhandled: &Unhandled, index: usize) {
+    fn on_node_event(&mut self, id: NodeId, unhandled: &Unhandled, index: usize) {
         let event = &unhandled.events[index];
         let node = &self.tree[id];
-        if event.change.intersects(READING)
+        if event.change.intersects(READS)
             && event.change.contains(EventMask::ISDIR)
             && unhandled
                 .own_listings
@@ -95,86 +103,88 @@ impl Engine {
         {
             return;
         }
-        match node.role {
-            _ if event.name.is_empty() => self.at_itself(id, event.change),
-            Role::Step => self.in_step(id, event),
-            _ => self.in_directory(id, event, &unhandled.events[index + 1..]),
+        match node.kind {
+            _ if event.name.is_empty() => self.on_self_event(id, event.change),
+            NodeKind::Ancestor => self.on_ancestor_event(id, event),
+            _ => self.on_directory_event(id, event, &unhandled.events[index + 1..]),
         }
     }
 
-    fn at_itself(&mut self, id: NodeId, change: EventMask) {
+    /// Handles an event without a name, which is about the watched inode itself.
+    fn on_self_event(&mut self, id: NodeId, change: EventMask) {
         let node = &mut self.tree[id];
-        let is_reported = match node.role {
-            Role::Step => false,
-            // These are about the inode. The parent knows what became of the path.
-            Role::Root => !change
+        let is_reported = match node.kind {
+            NodeKind::Ancestor => false,
+            // These events are about the inode. The parent's events say what became of the path.
+            NodeKind::Root => !change
                 .intersects(EventMask::DELETE_SELF | EventMask::MOVE_SELF | EventMask::IGNORED),
-            Role::Inner => true,
+            NodeKind::Subdirectory => true,
         };
         if is_reported {
-            self.reporter.itself(node, change);
+            self.reporter.report_self(node, change);
         }
         if node.is_detached() && change.intersects(EventMask::MOVE_SELF | EventMask::IGNORED) {
-            // A new name would have come by now: it has left the tree, or has been deleted.
+            // `MOVED_TO` would have come by now, so the directory has left the tree or was deleted.
             self.forget(id);
         } else if change.contains(EventMask::UNMOUNT) {
-            self.forget_volume(id);
+            self.forget_contents_after_mount(id);
         } else if change.contains(EventMask::IGNORED) {
-            // After an unmount there is something else at the path.
+            // The kernel has removed the watch. After an unmount, another inode is at the path.
             self.unwatch(id);
-            self.distrust(id, self.unless_muted(Visit::Since(self.horizon)));
+            self.invalidate(id, self.silent_if_muted(Scan::Since(self.handled_until)));
         }
     }
 
-    fn in_directory(&mut self, id: NodeId, event: &KernelEvent, later: &[KernelEvent]) {
+    /// Handles an event for a name in a root or a subdirectory. `later` are the events that follow
+    /// it.
+    fn on_directory_event(&mut self, id: NodeId, event: &KernelEvent, later: &[KernelEvent]) {
         let (name, change) = (&*event.name, event.change);
         if change.intersects(EventMask::CREATE | EventMask::DELETE)
             && let Some(child) = self.tree.take_entry(id, name).and_then(|entry| entry.node)
         {
-            self.bury(child);
+            self.remove_deleted(child);
         }
         let node = &mut self.tree[id];
-        if change.intersects(NAMING) || !node.rule.mask.excl_unlink || node.entry(name).is_some() {
-            self.reporter.entry(node, name, change);
+        if change.intersects(NAME_CHANGES)
+            || !node.rule.mask.excl_unlink
+            || node.entry(name).is_some()
+        {
+            self.reporter.report_entry(node, name, change);
         }
 
         if change.contains(EventMask::CREATE) {
             let is_dir = change.contains(EventMask::ISDIR);
             let is_watched = is_dir && node.rule.auto_add;
-            let scan = is_watched.then(|| self.unless_muted(Visit::Fresh));
+            let scan = is_watched.then(|| self.silent_if_muted(Scan::Full));
             self.add_entry(id, name, is_dir, scan);
         } else if change.contains(EventMask::MOVED_FROM) {
-            self.moved_from(id, event, later);
+            self.on_moved_from(id, event, later);
         } else if change.contains(EventMask::MOVED_TO) {
-            self.moved_to(id, event);
+            self.on_moved_to(id, event);
         }
     }
 
-    /// Forgets a deleted directory. The kernel is slow to end the watch of one that is in use.
-    pub(super) fn bury(&mut self, id: NodeId) {
-        if self.tree[id].is_deaf && self.tree[id].visit != Some(Visit::Silent) {
-            // It was emptied while it waited for a repair.
+    /// Removes the node of a deleted directory, and reports the end of its watch. The kernel would
+    /// delay those events for as long as the directory is in use.
+    pub(super) fn remove_deleted(&mut self, id: NodeId) {
+        if self.tree[id].is_stale && self.tree[id].pending_scan != Some(Scan::Silent) {
+            // The node was stale, so the deletions of its contents were not reported.
             self.report_contents(id, EventMask::DELETE);
         }
         let node = &mut self.tree[id];
         if node.watch.is_some() {
-            self.reporter.itself(node, EventMask::DELETE_SELF);
-            self.reporter.itself(node, EventMask::IGNORED);
+            self.reporter.report_self(node, EventMask::DELETE_SELF);
+            self.reporter.report_self(node, EventMask::IGNORED);
         }
         self.forget(id);
     }
 
-    /// Adds `name` to the directory `id`. With a `scan`, it gets a node, which is owed that scan.
-    pub(super) fn add_entry(
-        &mut self,
-        id: NodeId,
-        name: &OsStr,
-        is_dir: bool,
-        scan: Option<Visit>,
-    ) {
+    /// Adds `name` to the directory `id`. With a `scan`, the name gets a node, which is queued for
+    /// that scan.
+    pub(super) fn add_entry(&mut self, id: NodeId, name: &OsStr, is_dir: bool, scan: Option<Scan>) {
         if let Some(scan) = scan {
             let child = self.tree.add_child(id, name, is_dir);
-            self.agenda.owe(&mut self.tree, child, scan);
+            self.scan_queue.request(&mut self.tree, child, scan);
         } else {
             self.tree.add_name(id, name.into(), is_dir);
         }

@@ -1,4 +1,4 @@
-//! Compares a directory's listing with what was known of it, and reports the difference.
+//! Compares a directory's listing with the names in its node, and reports the difference as events.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -7,90 +7,99 @@ use std::os::unix::fs::MetadataExt;
 
 use inotify::EventMask;
 
-use super::{Engine, Health};
-use crate::watch::disk::{Moment, Name};
-use crate::watch::long_path::ShortPath;
-use crate::watch::mask::of_kind;
-use crate::watch::tree::{Entry, Node, NodeId, Role, Visit};
+use super::{Engine, SyncState};
+use crate::watch::mask::with_dir_flag;
+use crate::watch::os::disk::{FileTime, ListedEntry};
+use crate::watch::os::long_path::ShortPath;
+use crate::watch::tree::{Entry, Node, NodeId, NodeKind, Scan};
 
 impl Engine {
-    pub(super) fn settle_directory(&mut self, id: NodeId, names: Vec<Name>, visit: Visit) {
+    pub(super) fn reconcile_directory(&mut self, id: NodeId, names: Vec<ListedEntry>, scan: Scan) {
         let node = &mut self.tree[id];
         let was_listed = node.entries().is_some();
-        let takes_new_dirs = node.rule.auto_add && visit != Visit::Silent;
-        let descends = node.rule.recurse || node.role == Role::Inner;
+        let adds_new_dirs = node.rule.auto_add && scan != Scan::Silent;
+        let descends = node.rule.recurse || node.kind == NodeKind::Subdirectory;
         node.mark_listed(names.len());
         for name in vanished(node, &names) {
             self.report_vanished(id, &name);
         }
 
-        for (Name { name, is_dir }, meta) in with_metadata(&self.tree[id], names, visit) {
+        for (ListedEntry { name, is_dir }, meta) in with_metadata(&self.tree[id], names, scan) {
             let known = self.tree[id].entry(&name);
             let is_new = known.is_none()
-                && match visit {
-                    Visit::Silent => false,
-                    Visit::Since(since) if !was_listed => meta
+                && match scan {
+                    Scan::Silent => false,
+                    Scan::Since(since) if !was_listed => meta
                         .as_ref()
-                        .is_some_and(|meta| birth(meta).is_since(since)),
-                    Visit::Since(_) | Visit::Fresh => true,
+                        .is_some_and(|meta| creation_time(meta).is_since(since)),
+                    Scan::Since(_) | Scan::Full => true,
                 };
             if is_new {
                 self.report_new(id, &name, is_dir, meta.as_deref());
-            } else if let (Visit::Since(since), Some(meta), false) = (visit, &meta, is_dir) {
+            } else if let (Scan::Since(since), Some(meta), false) = (scan, &meta, is_dir) {
                 self.report_if_changed(id, &name, meta, since);
             }
 
-            let is_wanted = is_dir && (descends || (is_new && takes_new_dirs));
+            let is_wanted = is_dir && (descends || (is_new && adds_new_dirs));
             match known {
                 Some(Entry { node: Some(_), .. }) => {}
-                // Without `auto_add`, only a change of config takes in a directory passed over.
-                Some(_) if !(is_wanted && visit == Visit::Silent) => {}
+                // Without `auto_add`, a known but unwatched directory gets a node only when the
+                // config changes.
+                Some(_) if !(is_wanted && scan == Scan::Silent) => {}
                 _ if is_wanted => {
                     let child = self.tree.add_child(id, &name, is_dir);
-                    self.tree[child].visit = Some(if is_new { Visit::Fresh } else { visit });
+                    self.tree[child].pending_scan = Some(if is_new { Scan::Full } else { scan });
                 }
                 _ => self.tree.add_name(id, name, is_dir),
             }
         }
     }
 
+    /// Reports the events that a watch would have seen when `name` was created or moved in.
     fn report_new(&mut self, id: NodeId, name: &OsStr, is_dir: bool, meta: Option<&Metadata>) {
         let node = &mut self.tree[id];
         let is_older_than_its_directory = || {
-            let born = (meta.and_then(Moment::born), node.metadata().ok());
-            matches!(born, (Some(file), Some(dir)) if file < birth(&dir))
+            let born = (meta.and_then(FileTime::btime), node.metadata().ok());
+            matches!(born, (Some(file), Some(dir)) if file < creation_time(&dir))
         };
         if node.rule.mask.wants(EventMask::MOVED_TO) && is_older_than_its_directory() {
-            return (self.reporter).entry(node, name, of_kind(EventMask::MOVED_TO, is_dir));
+            return self.reporter.report_entry(
+                node,
+                name,
+                with_dir_flag(EventMask::MOVED_TO, is_dir),
+            );
         }
-        let change = self.or_rename(id, EventMask::CREATE, EventMask::MOVED_TO);
+        let change = self.change_or_rename(id, EventMask::CREATE, EventMask::MOVED_TO);
         let node = &mut self.tree[id];
-        self.reporter.entry(node, name, of_kind(change, is_dir));
+        self.reporter
+            .report_entry(node, name, with_dir_flag(change, is_dir));
         if !is_dir && meta.is_none_or(Metadata::is_file) {
             if meta.is_none_or(|meta| meta.len() > 0) {
-                self.reporter.entry(node, name, EventMask::MODIFY);
+                self.reporter.report_entry(node, name, EventMask::MODIFY);
             }
-            self.reporter.entry(node, name, EventMask::CLOSE_WRITE);
+            self.reporter
+                .report_entry(node, name, EventMask::CLOSE_WRITE);
         }
         if let Some(meta) = meta {
             self.report_attributes(id, name, meta);
         }
     }
 
-    /// A repair cannot tell `change` from `rename`, so it says whichever is asked for.
-    fn or_rename(&self, id: NodeId, change: EventMask, rename: EventMask) -> EventMask {
-        if self.health == Health::Repairing && !self.tree[id].rule.mask.wants(change) {
+    /// A repair cannot tell a create or delete from a rename. It reports `change` if the mask has
+    /// that, and otherwise `rename`.
+    fn change_or_rename(&self, id: NodeId, change: EventMask, rename: EventMask) -> EventMask {
+        if self.sync_state == SyncState::Repairing && !self.tree[id].rule.mask.wants(change) {
             rename
         } else {
             change
         }
     }
 
-    /// Reports if something other than a write was the last to touch a file.
+    /// Reports `IN_ATTRIB` if the file's last change was not a write.
     pub(super) fn report_attributes(&mut self, id: NodeId, name: &OsStr, meta: &Metadata) {
-        if Moment::changed(meta) != Moment::written(meta) {
-            let change = of_kind(EventMask::ATTRIB, meta.is_dir());
-            self.reporter.entry(&mut self.tree[id], name, change);
+        if FileTime::ctime(meta) != FileTime::mtime(meta) {
+            let change = with_dir_flag(EventMask::ATTRIB, meta.is_dir());
+            self.reporter.report_entry(&mut self.tree[id], name, change);
         }
     }
 
@@ -99,65 +108,83 @@ impl Engine {
         id: NodeId,
         name: &OsStr,
         meta: &Metadata,
-        since: Moment,
+        since: FileTime,
     ) {
-        if Moment::changed(meta).is_since(since) {
-            // Even if the time of writing is old, for anyone can set that back.
-            self.reporter.rewritten(&mut self.tree[id], name);
+        if FileTime::ctime(meta).is_since(since) {
+            // Report a write even if the mtime is old, because any writer can set the mtime back.
+            self.reporter.report_rewrite(&mut self.tree[id], name);
             self.report_attributes(id, name, meta);
         }
     }
 
-    /// Reports that `name` is gone, and before that all that we knew to be in it.
+    /// Reports that `name` is gone, after everything that was known to be below it.
     fn report_vanished(&mut self, id: NodeId, name: &OsStr) {
-        let entry = self.tree.take_entry(id, name).expect("it was known");
-        let change = self.or_rename(id, EventMask::DELETE, EventMask::MOVED_FROM);
+        let entry = self
+            .tree
+            .take_entry(id, name)
+            .expect("a vanished name has an entry");
+        let change = self.change_or_rename(id, EventMask::DELETE, EventMask::MOVED_FROM);
         if let Some(child) = entry.node {
             self.report_contents(child, change);
             self.forget(child);
         }
-        let change = of_kind(change, entry.is_dir);
-        self.reporter.entry(&mut self.tree[id], name, change);
+        let change = with_dir_flag(change, entry.is_dir);
+        self.reporter.report_entry(&mut self.tree[id], name, change);
     }
 
-    /// Reports `change` for all that we know to be below `id`, from the bottom up.
+    /// Reports `change` for every known name below `id`, deepest first.
     pub(super) fn report_contents(&mut self, id: NodeId, change: EventMask) {
         for below in self.tree.subtree(id).into_iter().rev() {
             let dir = &mut self.tree[below];
             for (name, entry) in dir.entries().cloned().unwrap_or_default() {
-                (self.reporter).entry(dir, &name, of_kind(change, entry.is_dir));
+                self.reporter
+                    .report_entry(dir, &name, with_dir_flag(change, entry.is_dir));
             }
         }
     }
 }
 
-/// The entries of `dir` that are not among `names`. In a step, their kind is of no account.
-pub fn vanished(dir: &Node, names: &[Name]) -> Vec<Box<OsStr>> {
+/// The entries of `dir` that are not among `names`. A file that became a directory, or the reverse,
+/// counts as vanished, except in an ancestor.
+pub fn vanished(dir: &Node, names: &[ListedEntry]) -> Vec<Box<OsStr>> {
     let Some(entries) = dir.entries().filter(|entries| !entries.is_empty()) else {
         return Vec::new();
     };
-    let kind = |is_dir| is_dir && dir.role != Role::Step;
-    let listed: HashSet<_> = names.iter().map(|it| (&it.name, kind(it.is_dir))).collect();
-    (entries.iter())
+    let kind = |is_dir| is_dir && dir.kind != NodeKind::Ancestor;
+    let listed: HashSet<_> = names
+        .iter()
+        .map(|listed| (&listed.name, kind(listed.is_dir)))
+        .collect();
+    entries
+        .iter()
         .filter(|&(name, entry)| !listed.contains(&(name, kind(entry.is_dir))))
         .map(|(name, _)| name.clone())
         .collect()
 }
 
-/// Adds what a visit needs to know in order to report, with the oldest file first.
-fn with_metadata(dir: &Node, names: Vec<Name>, visit: Visit) -> Vec<(Name, Option<Box<Metadata>>)> {
-    let mut all: Vec<_> = names.into_iter().map(|name| (name, None)).collect();
-    if visit != Visit::Silent
+/// Pairs each name with its metadata, oldest file first. A silent scan needs no metadata.
+fn with_metadata(
+    dir: &Node,
+    names: Vec<ListedEntry>,
+    scan: Scan,
+) -> Vec<(ListedEntry, Option<Box<Metadata>>)> {
+    let mut entries: Vec<_> = names.into_iter().map(|name| (name, None)).collect();
+    if scan != Scan::Silent
         && let Ok(path) = ShortPath::to(&dir.path)
     {
-        for (listed, meta) in &mut all {
-            *meta = (fs::symlink_metadata(path.join(&*listed.name)).ok()).map(Box::new);
+        for (listed, meta) in &mut entries {
+            *meta = fs::symlink_metadata(path.join(&*listed.name))
+                .ok()
+                .map(Box::new);
         }
-        all.sort_by_key(|(_, meta)| meta.as_deref().map(|meta| (birth(meta), meta.ino())));
+        entries.sort_by_key(|(_, meta)| {
+            meta.as_deref()
+                .map(|meta| (creation_time(meta), meta.ino()))
+        });
     }
-    all
+    entries
 }
 
-fn birth(meta: &Metadata) -> Moment {
-    Moment::born(meta).unwrap_or_else(|| Moment::changed(meta))
+fn creation_time(meta: &Metadata) -> FileTime {
+    FileTime::btime(meta).unwrap_or_else(|| FileTime::ctime(meta))
 }

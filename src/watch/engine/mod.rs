@@ -1,24 +1,30 @@
-//! Keeps the watch trees true to the file system, and reports how it changes.
+//! Keeps the watch tree in sync with the file system, and reports the changes as beacon events.
 //!
-//! The engine alternates between two kinds of work. It handles the kernel's events in their order
-//! (`events`), which can leave a node owing a visit. It makes visits in batches: it watches and
-//! lists each path (`survey`), and then compares that with what it knew (`settle`). In each tick it
-//! also looks for what no event tells of, such as a mount (`unannounced`). The events of a rename
-//! can be ambiguous (`renames`), so each batch starts by checking renamed names (`verify`).
+//! The engine alternates between two kinds of work:
+//!
+//! - It handles the kernel's events in order (`events`, with `roots` for the configured paths and
+//!   `renames` for moved directories). An event can leave a node in need of a *scan*.
+//! - It runs scans in batches (`scan_queue`). A scan watches and lists a node's path (`scan`), and
+//!   then compares the result with the tree (`reconcile`, `listing`), allowing for the events that
+//!   are still unhandled (`lookahead`). The events of a rename can be ambiguous, so each batch
+//!   first checks the renamed names against the disk (`verify`).
+//!
+//! Once in each tick it also polls for changes that have no event, such as mounts (`polling`).
+//! Every change goes through `reporter` to the backlog.
 
-mod agenda;
 mod configure;
 mod events;
 mod listing;
 mod lookahead;
+mod polling;
+mod reconcile;
 mod renames;
 mod reporter;
 mod roots;
-mod settle;
-mod survey;
+mod scan;
+mod scan_queue;
 #[cfg(test)]
 mod tests;
-mod unannounced;
 mod verify;
 
 use std::ffi::OsStr;
@@ -29,30 +35,30 @@ use std::sync::{Arc, Mutex};
 
 use inotify::{EventMask, WatchMask};
 
-use self::agenda::Agenda;
-use self::renames::Detached;
+use self::polling::Poller;
+use self::renames::DetachedNodes;
 use self::reporter::Reporter;
-use self::unannounced::Patrol;
+use self::scan_queue::ScanQueue;
 use self::verify::Unverified;
-use super::backlog::Origin;
-use super::disk::Moment;
-use super::kernel::{Kernel, KernelEvent, WatchId};
-use super::mounts::Mounts;
-use super::outbox::Outbox;
-use super::own_reads::{Listed, Listener};
-use super::packed::EventRef;
+use super::os::disk::FileTime;
+use super::os::instance::{InotifyInstance, KernelEvent, WatchId};
+use super::os::mounts::Mounts;
+use super::os::own_listings::{ListedDirs, ListingTracker};
+use super::queue::backlog::Origin;
+use super::queue::outbox::Outbox;
+use super::queue::packed::EventRef;
 use super::state_runs::StateRuns;
-use super::tree::{Hop, NodeId, Tree, Visit};
+use super::tree::{NodeId, Scan, SymlinkHop, Tree};
 use crate::sys::fork::lock;
 
-const RAISE_BACKLOG: &str = "raise the setting hotpath_inotify_backlog";
+const BACKLOG_ADVICE: &str = "raise the setting hotpath_inotify_backlog";
 
-/// Who wants the events of a watch.
+/// A receiver of a watch's events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum User {
+enum Subscriber {
     Node(NodeId),
-    /// The node's symlink leads through this directory.
-    Hop(NodeId),
+    /// The node's symlink resolves through the watched directory.
+    SymlinkHop(NodeId),
     StateRuns,
 }
 
@@ -60,124 +66,133 @@ enum User {
 #[derive(Debug, Default)]
 struct Unhandled {
     events: Vec<KernelEvent>,
-    own_listings: Listed,
-    /// When the read began that last emptied the kernel's queue.
-    emptied_at: Option<Moment>,
+    own_listings: ListedDirs,
+    /// The start time of the last read that emptied the kernel's queue.
+    emptied_at: Option<FileTime>,
 }
 
+/// Progress of the *repair*: the rescan of the whole tree after an overflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Health {
-    Sound,
-    /// Events were lost, and no visit has looked for them yet.
+enum SyncState {
+    InSync,
+    /// Events were lost, and the repair has not started yet.
     Overflowed,
-    /// Visits are finding out what was lost.
+    /// Scans are finding the changes whose events were lost.
     Repairing,
 }
 
 #[derive(Debug)]
 pub struct Engine {
-    kernel: Kernel<User>,
+    inotify: InotifyInstance<Subscriber>,
     tree: Tree,
     /// The top node of each rule.
     tops: Vec<NodeId>,
-    detached: Detached,
+    detached: DetachedNodes,
     unverified: Unverified,
-    agenda: Agenda,
+    scan_queue: ScanQueue,
     reporter: Reporter,
     unhandled: Unhandled,
-    /// Every change before this has been handled.
-    horizon: Moment,
-    health: Health,
+    /// Every change before this time has been handled. A rescan reports the changes since then.
+    handled_until: FileTime,
+    sync_state: SyncState,
     state_runs: Option<StateRuns>,
     state_runs_watch: Option<WatchId>,
-    own_listings: Option<Listener>,
+    own_listings: Option<ListingTracker>,
     mounts: Mounts,
-    mounts_checked_at: Moment,
-    patrol: Patrol,
+    mounts_checked_at: FileTime,
+    poller: Poller,
 }
 
 impl Engine {
     pub fn new(outbox: Arc<Mutex<Outbox>>) -> io::Result<Self> {
         Ok(Self {
-            kernel: Kernel::open()?,
+            inotify: InotifyInstance::open()?,
             tree: Tree::default(),
             tops: Vec::new(),
-            detached: Detached::default(),
+            detached: DetachedNodes::default(),
             unverified: Unverified::new(),
-            agenda: Agenda::default(),
+            scan_queue: ScanQueue::default(),
             reporter: Reporter::new(outbox),
             unhandled: Unhandled::default(),
-            horizon: Moment::now(),
-            health: Health::Sound,
+            handled_until: FileTime::now(),
+            sync_state: SyncState::InSync,
             state_runs: None,
             state_runs_watch: None,
             own_listings: None,
             mounts: Mounts::new(),
-            mounts_checked_at: Moment::now(),
-            patrol: Patrol::new(),
+            mounts_checked_at: FileTime::now(),
+            poller: Poller::new(),
         })
     }
 
-    /// Handles every change so far, as far as `most_visits` allow.
-    pub fn advance(&mut self, most_visits: usize) {
+    /// Handles all queued events, and runs batches of pending scans until about `max_scans` are
+    /// done.
+    pub fn advance(&mut self, max_scans: usize) {
         let was_in_state_run = self.is_in_state_run();
         self.read();
         self.handle_events();
         if self.is_in_state_run() != was_in_state_run {
-            // By the next tick, nothing would tell whether a mount was the run's.
+            // Check now: at the next tick it would be unknown whether a mount happened during the
+            // state run.
             self.follow_mounts(was_in_state_run);
         }
-        let mut visits = 0;
-        while visits < most_visits && self.has_visits_to_make() {
-            visits += self.make_visits();
+        let mut scans = 0;
+        while scans < max_scans && self.has_scans_to_run() {
+            scans += self.run_scan_batch();
             self.handle_events();
         }
-        if !self.agenda.has_reporting_visits() {
-            self.health = Health::Sound;
+        if !self.scan_queue.has_reporting_scans() {
+            self.sync_state = SyncState::InSync;
         }
     }
 
-    pub fn has_visits_to_make(&self) -> bool {
-        !self.unverified.is_empty() || self.agenda.has_silent_visits() || self.may_report()
+    pub fn has_scans_to_run(&self) -> bool {
+        !self.unverified.is_empty() || self.scan_queue.has_silent_scans() || self.may_report()
     }
 
-    /// A repair goes only as fast as Salt takes what it finds.
+    /// Whether a scan that reports changes may run now. A repair waits while the backlog is more
+    /// than half full (backpressure).
     fn may_report(&self) -> bool {
-        self.agenda.has_reporting_visits()
-            && (self.health == Health::Sound || lock(&self.reporter.outbox).backlog.is_half_empty())
+        self.scan_queue.has_reporting_scans()
+            && (self.sync_state == SyncState::InSync
+                || lock(&self.reporter.outbox).backlog.is_half_empty())
     }
 
-    /// Tries again a few of the things that have failed.
+    /// Retries a few of the scans that failed, and the watch on Salt's job folder.
     pub fn retry(&mut self) {
-        const FEW: usize = 8;
-        self.agenda.retry(&mut self.tree, FEW);
+        const MAX_RETRIES_PER_TICK: usize = 8;
+        self.scan_queue.retry(&mut self.tree, MAX_RETRIES_PER_TICK);
         self.watch_state_runs();
     }
 
     /// Arms `oneshot` watches again.
-    pub fn rearm(&mut self) {
-        self.reporter.round += 1;
+    pub fn rearm_oneshot(&mut self) {
+        self.reporter.oneshot_round += 1;
     }
 
-    /// Takes Salt's word on whether a state run is going on.
-    pub fn tell_of_state_run(&mut self, is_running: bool) {
+    /// Records Salt's own view of whether a state run is active.
+    pub fn set_salt_reports_state_run(&mut self, is_running: bool) {
         if let Some(runs) = &mut self.state_runs {
-            runs.tell(is_running);
+            runs.set_reported_by_salt(is_running);
         }
     }
 
-    pub fn watches(&self) -> usize {
-        self.kernel.watches()
+    pub fn watch_count(&self) -> usize {
+        self.inotify.watch_count()
     }
 
     pub fn is_in_state_run(&self) -> bool {
-        self.state_runs.as_ref().is_some_and(StateRuns::any)
+        self.state_runs
+            .as_ref()
+            .is_some_and(StateRuns::is_any_running)
     }
 
     fn watch_state_runs(&mut self) {
         if let (Some(runs), None) = (&mut self.state_runs, self.state_runs_watch) {
             let (changes, flags) = (StateRuns::CHANGES, WatchMask::ONLYDIR);
-            let watch = (self.kernel).watch(runs.folder(), changes, flags, User::StateRuns);
+            let watch = self
+                .inotify
+                .watch(runs.folder(), changes, flags, Subscriber::StateRuns);
             self.state_runs_watch = watch.ok();
             runs.read_folder();
         }
@@ -185,16 +200,17 @@ impl Engine {
 
     fn unwatch_state_runs(&mut self) {
         if let Some(watch) = self.state_runs_watch.take() {
-            self.kernel.release(watch, &User::StateRuns);
+            self.inotify.release(watch, &Subscriber::StateRuns);
         }
     }
 
+    /// Moves the kernel's queued events to `unhandled`.
     fn read(&mut self) {
-        let now = Moment::now();
+        let now = FileTime::now();
         let unhandled = &mut self.unhandled;
-        let mut read = || self.kernel.read(&mut unhandled.events);
+        let mut read = || self.inotify.read(&mut unhandled.events);
         let is_emptied = match &self.own_listings {
-            Some(listener) => listener.reading(&mut unhandled.own_listings, read),
+            Some(tracker) => tracker.during_read(&mut unhandled.own_listings, read),
             None => read(),
         };
         if is_emptied {
@@ -202,22 +218,24 @@ impl Engine {
         }
     }
 
-    /// Says that events are being lost, and stops listening until visits have made up for them.
-    fn overflow(&mut self, cause: &str) {
+    /// Reports that events were lost, and invalidates the whole tree to start a repair. `advice`
+    /// says which limit to raise.
+    fn overflow(&mut self, advice: &str) {
         if let Some(runs) = &mut self.state_runs {
             runs.read_folder();
         }
-        if std::mem::replace(&mut self.health, Health::Overflowed) != Health::Overflowed {
+        if std::mem::replace(&mut self.sync_state, SyncState::Overflowed) != SyncState::Overflowed {
             self.announce_overflow(format!(
-                "has lost events and looks for what changed: {cause}"
+                "has lost events and looks for what changed: {advice}"
             ));
         }
         self.drop_all_detached();
         for top in self.tops.clone() {
-            self.distrust(top, Visit::Since(self.horizon));
+            self.invalidate(top, Scan::Since(self.handled_until));
         }
     }
 
+    /// Logs `warning`, and queues one `IN_Q_OVERFLOW` for each rule.
     pub fn announce_overflow(&self, warning: String) {
         let mut outbox = lock(&self.reporter.outbox);
         outbox.overflows += 1;
@@ -226,39 +244,45 @@ impl Engine {
             let event = EventRef {
                 change: EventMask::Q_OVERFLOW,
                 name: OsStr::new(""),
-                place: &Arc::from(&*self.tree[top].rule.path),
+                watched_path: &Arc::from(&*self.tree[top].rule.path),
                 coalesces: false,
             };
             outbox.backlog.push(event, Origin::Kernel);
         }
     }
 
-    /// Says where the next file system calls go, for the warning in case one never returns.
+    /// Records the path of the next file system calls, for the stall warning in case one never
+    /// returns.
     fn note_access(&self, path: &Arc<Path>) {
         lock(&self.reporter.outbox).last_access = Some(Arc::clone(path));
     }
 
-    /// Stops listening to `id` and all below it until each has had a visit.
-    fn distrust(&mut self, id: NodeId, visit: Visit) {
+    /// Marks `id` and its descendants as stale, so that each ignores its events until it has been
+    /// scanned.
+    fn invalidate(&mut self, id: NodeId, scan: Scan) {
         for below in self.tree.subtree(id) {
             let node = &mut self.tree[below];
-            node.is_deaf = true;
-            // What was there before watching began has not just arrived.
-            if !(node.is_unseen() && node.visit == Some(Visit::Silent)) {
-                node.visit = Some(node.visit.map_or(visit, |owed| owed.and(visit)));
+            node.is_stale = true;
+            // A first scan stays silent: what existed before watching began is not a change.
+            if !(node.is_unscanned() && node.pending_scan == Some(Scan::Silent)) {
+                node.pending_scan = Some(
+                    node.pending_scan
+                        .map_or(scan, |pending| pending.merge(scan)),
+                );
             }
         }
-        self.agenda.queue(&mut self.tree, id);
+        self.scan_queue.enqueue(&mut self.tree, id);
     }
 
-    /// Removes `id` and all below it, unless that has been done.
+    /// Removes `id` and its descendants, and releases their watches. Does nothing if `id` is
+    /// already gone.
     fn forget(&mut self, id: NodeId) {
         for (below, node) in self.tree.remove(id) {
             self.release(below, node.watch, node.hops);
         }
     }
 
-    /// Removes all that is below `id`, as if it had never been listed.
+    /// Removes the descendants of `id`, and resets it to not listed.
     fn forget_contents(&mut self, id: NodeId) {
         for child in self.tree.take_entries(id) {
             self.forget(child);
@@ -271,13 +295,13 @@ impl Engine {
         self.release(id, watch, hops);
     }
 
-    /// Gives up watches that are held in the name of `id`.
-    fn release(&mut self, id: NodeId, watch: Option<WatchId>, hops: Vec<Hop>) {
+    /// Releases watches to which the node `id` is subscribed.
+    fn release(&mut self, id: NodeId, watch: Option<WatchId>, hops: Vec<SymlinkHop>) {
         if let Some(watch) = watch {
-            self.kernel.release(watch, &User::Node(id));
+            self.inotify.release(watch, &Subscriber::Node(id));
         }
         for hop in hops {
-            self.kernel.release(hop.watch, &User::Hop(id));
+            self.inotify.release(hop.watch, &Subscriber::SymlinkHop(id));
         }
     }
 }
@@ -285,6 +309,6 @@ impl Engine {
 impl AsFd for Engine {
     /// Readable when there are events to handle.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.kernel.as_fd()
+        self.inotify.as_fd()
     }
 }

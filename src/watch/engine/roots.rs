@@ -1,4 +1,5 @@
-//! Follows what is at a configured path as things come, go and replace each other there.
+//! Reports the files and directories that appear at a configured path, leave it, or replace each
+//! other.
 
 use std::ffi::OsStr;
 use std::fs::Metadata;
@@ -8,10 +9,11 @@ use inotify::EventMask;
 
 use super::Engine;
 use super::lookahead::Lookahead;
-use crate::watch::kernel::KernelEvent;
-use crate::watch::mask::of_kind;
-use crate::watch::tree::{Arrival, NodeId, Occupant, Role, Visit};
+use crate::watch::mask::with_dir_flag;
+use crate::watch::os::instance::KernelEvent;
+use crate::watch::tree::{Arrival, InodeId, NodeId, NodeKind, Scan};
 
+/// How the inode at a root's path left it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Departure {
     Deleted,
@@ -20,8 +22,8 @@ pub enum Departure {
 }
 
 impl Engine {
-    /// Handles an event in a directory on the way to a root.
-    pub(super) fn in_step(&mut self, id: NodeId, event: &KernelEvent) {
+    /// Handles an event for a name in an ancestor of a root.
+    pub(super) fn on_ancestor_event(&mut self, id: NodeId, event: &KernelEvent) {
         let (name, change) = (&*event.name, event.change);
         if !self.tree[id].looks_for(name) {
             return;
@@ -29,34 +31,36 @@ impl Engine {
         let known = self.tree[id].entry(name).and_then(|entry| entry.node);
         let is_dir = change.contains(EventMask::ISDIR);
         if change.contains(EventMask::DELETE) {
-            self.drop_from_step(id, name, Departure::Deleted);
+            self.remove_from_ancestor(id, name, Departure::Deleted);
         } else if change.contains(EventMask::MOVED_FROM) {
             self.verify_later(id, name);
             // Right after a rename over `name`, this may be the second half of an exchange.
-            let has_replaced = self.tree[id].entry(name).is_some_and(|it| it.has_replaced);
-            if !has_replaced || known.is_some_and(|child| self.hears(child)) {
-                self.drop_from_step(id, name, Departure::Moved);
+            let has_replaced = self.tree[id]
+                .entry(name)
+                .is_some_and(|entry| entry.has_replaced);
+            if !has_replaced || known.is_some_and(|child| self.accepts_events(child)) {
+                self.remove_from_ancestor(id, name, Departure::Moved);
             }
         } else if change.contains(EventMask::CREATE) {
-            self.drop_from_step(id, name, Departure::Moved);
+            self.remove_from_ancestor(id, name, Departure::Moved);
             let child = self.tree.add_child(id, name, is_dir);
-            self.arrive(child, change, Arrival::Created { is_closed: false });
-            let visit = if is_dir {
-                self.unless_muted(Visit::Fresh)
+            self.report_arrival(child, change, Arrival::Created { is_closed: false });
+            let scan = if is_dir {
+                self.silent_if_muted(Scan::Full)
             } else {
-                // If it is a symlink, what it leads to is not new.
-                self.since_arrival_at(&self.tree[child].path)
+                // The new name may be a symlink, whose target is not new.
+                self.scan_since_arrival(&self.tree[child].path)
             };
-            self.agenda.owe(&mut self.tree, child, visit);
+            self.scan_queue.request(&mut self.tree, child, scan);
         } else if change.contains(EventMask::MOVED_TO) {
             let child = known.unwrap_or_else(|| self.tree.add_child(id, name, is_dir));
             if known.is_some() {
                 self.tree[id].mark_replaced(name);
             }
-            if self.tree[child].role == Role::Root {
+            if self.tree[child].kind == NodeKind::Root {
                 let over_another = known.is_some() || self.tree[id].has_lost_root;
-                self.vacate(child, Departure::Replaced);
-                self.arrive(
+                self.report_departure(child, Departure::Replaced);
+                self.report_arrival(
                     child,
                     change,
                     Arrival::Renamed {
@@ -65,7 +69,7 @@ impl Engine {
                     },
                 );
             }
-            self.distrust(child, self.since_arrival_at(&self.tree[child].path));
+            self.invalidate(child, self.scan_since_arrival(&self.tree[child].path));
         } else if let Some(child) = known
             && change.contains(EventMask::CLOSE_WRITE)
             && let Some(Arrival::Created { is_closed }) = &mut self.tree[child].arrival
@@ -74,79 +78,84 @@ impl Engine {
         }
     }
 
-    fn arrive(&mut self, id: NodeId, change: EventMask, arrival: Arrival) {
+    fn report_arrival(&mut self, id: NodeId, change: EventMask, arrival: Arrival) {
         let node = &mut self.tree[id];
-        if node.role == Role::Root && (change.contains(EventMask::ISDIR) || !node.rule.mask.onlydir)
+        if node.kind == NodeKind::Root
+            && (change.contains(EventMask::ISDIR) || !node.rule.mask.onlydir)
         {
             node.arrival = Some(arrival);
-            self.reporter.itself(node, change);
+            self.reporter.report_self(node, change);
         }
     }
 
-    /// Forgets `name` in the step `id`, with every root that was reached through it.
-    pub(super) fn drop_from_step(&mut self, id: NodeId, name: &OsStr, departure: Departure) {
+    /// Removes `name` from the ancestor `id`, and reports the departure of every root below that
+    /// name.
+    pub(super) fn remove_from_ancestor(&mut self, id: NodeId, name: &OsStr, departure: Departure) {
         let Some(child) = self.tree.take_entry(id, name).and_then(|entry| entry.node) else {
             return;
         };
-        let step = &mut self.tree[id];
-        step.has_lost_root |= step.segment().name == name;
+        let ancestor = &mut self.tree[id];
+        ancestor.has_lost_root |= ancestor.segment().name == name;
         for below in self.tree.subtree(child) {
-            if self.tree[below].role == Role::Root {
-                self.vacate(below, departure);
+            if self.tree[below].kind == NodeKind::Root {
+                self.report_departure(below, departure);
             }
         }
         self.forget(child);
     }
 
-    /// Reports that what was at the root `id` is there no longer.
-    fn vacate(&mut self, id: NodeId, departure: Departure) {
+    /// Reports that the inode at the root `id` has left that path.
+    fn report_departure(&mut self, id: NodeId, departure: Departure) {
         let node = &mut self.tree[id];
-        let (occupant, arrival) = (node.occupant.take(), node.arrival.take());
+        let (inode_id, arrival) = (node.inode_id.take(), node.arrival.take());
         if let Some(Arrival::Created { is_closed: true } | Arrival::Renamed { is_dir: false, .. }) =
             arrival
         {
-            self.reporter.rewritten(node, OsStr::new(""));
+            self.reporter.report_rewrite(node, OsStr::new(""));
         }
-        let (of_path, of_inode) = match departure {
+        let (path_change, inode_change) = match departure {
             Departure::Deleted => (EventMask::DELETE, EventMask::DELETE_SELF),
             Departure::Moved => (EventMask::MOVED_FROM, EventMask::MOVE_SELF),
             Departure::Replaced => (EventMask::empty(), EventMask::DELETE_SELF),
         };
-        if occupant.is_some() || arrival.is_some() {
-            let is_dir = occupant.map_or(node.visit == Some(Visit::Fresh), |it| it.is_dir);
-            self.reporter.itself(node, of_kind(of_path, is_dir));
+        if inode_id.is_some() || arrival.is_some() {
+            let is_dir =
+                inode_id.map_or(node.pending_scan == Some(Scan::Full), |inode| inode.is_dir);
+            self.reporter
+                .report_self(node, with_dir_flag(path_change, is_dir));
         }
-        if occupant.is_some() {
-            self.reporter.itself(node, of_inode);
-            self.reporter.itself(node, EventMask::IGNORED);
+        if inode_id.is_some() {
+            self.reporter.report_self(node, inode_change);
+            self.reporter.report_self(node, EventMask::IGNORED);
         }
     }
 
-    /// Compares what a visit found at the root `id` with what was there before.
-    pub(super) fn settle_root(
+    /// Compares the inode that a scan found at the root `id` with the previous one, and reports the
+    /// difference.
+    pub(super) fn reconcile_root(
         &mut self,
         id: NodeId,
         found: Option<&Metadata>,
-        visit: Visit,
+        scan: Scan,
         lookahead: &Lookahead,
     ) {
         let Some(meta) = found else {
-            self.vacate(id, Departure::Deleted);
+            self.report_departure(id, Departure::Deleted);
             return self.forget_contents(id);
         };
-        let occupant = Occupant::of(meta);
-        let former = self.tree[id].occupant;
-        if former == Some(occupant) {
-            if let (Visit::Since(since), false) = (visit, occupant.is_dir) {
+        let inode_id = InodeId::of(meta);
+        let former = self.tree[id].inode_id;
+        if former == Some(inode_id) {
+            if let (Scan::Since(since), false) = (scan, inode_id.is_dir) {
                 self.report_if_changed(id, OsStr::new(""), meta, since);
             }
             return;
         }
 
         let arrival = self.tree[id].arrival.take();
-        self.vacate(id, Departure::Replaced);
+        self.report_departure(id, Departure::Replaced);
         self.forget_contents(id);
-        self.tree[id].occupant = Some(occupant);
+        self.tree[id].inode_id = Some(inode_id);
         let replaces = former.is_some()
             || matches!(
                 arrival,
@@ -161,19 +170,21 @@ impl Engine {
             Some(Arrival::Renamed { .. }) => node.rule.mask.wants(EventMask::MOVED_TO),
             None => false,
         };
-        if !is_announced && (occupant.is_dir || !replaces) {
-            (self.reporter).itself(node, of_kind(EventMask::CREATE, occupant.is_dir));
+        if !is_announced && (inode_id.is_dir || !replaces) {
+            self.reporter
+                .report_self(node, with_dir_flag(EventMask::CREATE, inode_id.is_dir));
         }
-        if replaces && !occupant.is_dir {
-            self.reporter.itself(node, EventMask::ATTRIB);
+        if replaces && !inode_id.is_dir {
+            self.reporter.report_self(node, EventMask::ATTRIB);
         }
         match arrival {
-            _ if occupant.is_dir => {}
-            // Not through a link of either kind, so it was empty at first and its maker closes it.
+            _ if inode_id.is_dir => {}
+            // Neither a symlink nor a hard link, so the file started empty and its creator will
+            // close it.
             Some(Arrival::Created { is_closed }) if node.hops.is_empty() && meta.nlink() == 1 => {
                 self.report_first_write(id, meta, is_closed, lookahead);
             }
-            _ => self.reporter.rewritten(node, OsStr::new("")),
+            _ => self.reporter.report_rewrite(node, OsStr::new("")),
         }
     }
 
@@ -186,16 +197,18 @@ impl Engine {
         lookahead: &Lookahead,
     ) {
         let node = &self.tree[id];
-        let step = &self.tree[node.parent().expect("a new root is in a directory")];
-        let is_written = meta.len() > 0 || step.has_lost_root;
+        let ancestor = &self.tree[node.parent().expect("a new root is in a directory")];
+        let is_written = meta.len() > 0 || ancestor.has_lost_root;
         let is_closed = is_closed
-            || (lookahead.closes(step.watch, node.name())
+            || (lookahead.closes(ancestor.watch, node.name())
                 && !lookahead.closes(node.watch, OsStr::new("")));
         if is_written {
-            self.reporter.itself(&mut self.tree[id], EventMask::MODIFY);
+            self.reporter
+                .report_self(&mut self.tree[id], EventMask::MODIFY);
         }
         if is_closed {
-            (self.reporter).itself(&mut self.tree[id], EventMask::CLOSE_WRITE);
+            self.reporter
+                .report_self(&mut self.tree[id], EventMask::CLOSE_WRITE);
         }
         self.report_attributes(id, OsStr::new(""), meta);
     }

@@ -1,7 +1,8 @@
-//! Checks each name that a rename has touched against the disk, and scans again where they differ.
+//! Verifies each renamed name against the disk, and rescans where the tree is wrong.
 //!
-//! A directory's own watch keeps its names right wherever it moves. So the tree is right if each
-//! renamed name leads to the directory that its node watches, however the events were understood.
+//! A directory's own watch keeps its list of names correct wherever the directory moves. So the
+//! tree is correct if each renamed name leads to the directory that its node watches, however the
+//! ambiguous events were interpreted.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -9,27 +10,27 @@ use std::ffi::OsStr;
 use super::Engine;
 use super::lookahead::Lookahead;
 use super::roots::Departure;
-use crate::watch::disk;
-use crate::watch::tree::{NodeId, Role, Visit};
+use crate::watch::os::disk;
+use crate::watch::tree::{NodeId, NodeKind, Scan};
 
-/// Names to check, by directory, each with the scan to make if it is wrong.
-pub type Unverified = HashMap<(NodeId, Box<OsStr>), Visit>;
+/// The names to verify, with their directories, and the scan to run for each if the tree is wrong.
+pub type Unverified = HashMap<(NodeId, Box<OsStr>), Scan>;
 
-/// What the disk said of one name.
+/// The result of verifying one name.
 #[derive(Debug)]
-pub struct Check {
+pub struct NameCheck {
     dir: NodeId,
     name: Box<OsStr>,
-    scan: Visit,
-    outcome: Outcome,
+    scan: Scan,
+    result: CheckResult,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Outcome {
-    /// The disk agrees with the tree, or cannot be asked.
+enum CheckResult {
+    /// The disk agrees with the tree, or cannot be read.
     Agrees,
     Absent,
-    /// Something is there that the tree does not have there.
+    /// The name exists, but is not the file or directory that the tree has there.
     Other {
         is_dir: bool,
     },
@@ -40,112 +41,122 @@ impl Engine {
         self.add_unverified(
             dir,
             name.into(),
-            self.unless_muted(Visit::Since(self.horizon)),
+            self.silent_if_muted(Scan::Since(self.handled_until)),
         );
     }
 
-    /// A watch is placed by path. One that was placed during an exchange may be on the other side.
+    /// Marks every node below `id` for verification. Watches are added by path, so one that was
+    /// added during an exchange may be on the other directory's subtree.
     pub(super) fn verify_subtree_later(&mut self, id: NodeId) {
         for below in self.tree.subtree(id).into_iter().skip(1) {
             let node = &self.tree[below];
             let (parent, name) = (node.parent(), node.name().to_owned());
-            self.verify_later(parent.expect("it was reached from its parent"), &name);
+            self.verify_later(parent.expect("a descendant has a parent"), &name);
         }
     }
 
-    fn add_unverified(&mut self, dir: NodeId, name: Box<OsStr>, scan: Visit) {
+    fn add_unverified(&mut self, dir: NodeId, name: Box<OsStr>, scan: Scan) {
         let earlier = self.unverified.entry((dir, name)).or_insert(scan);
-        *earlier = earlier.and(scan);
+        *earlier = earlier.merge(scan);
     }
 
-    /// Asks the disk about every unverified name. The kernel's queue must be read after this.
-    pub(super) fn check_names(&mut self) -> Vec<Check> {
+    /// Checks every unverified name against the disk. The caller must read the kernel's queue
+    /// before it applies the results.
+    pub(super) fn check_names(&mut self) -> Vec<NameCheck> {
         let mut checks = Vec::new();
         let mut suspect_dirs = HashSet::new();
         for ((dir, name), scan) in std::mem::take(&mut self.unverified) {
-            if !self.hears(dir) {
-                // It is gone, or all of it will be scanned.
+            if !self.accepts_events(dir) {
+                // The directory is gone, or is stale and will be scanned in full.
                 continue;
             }
             if !self.tree.is_attached(dir) {
-                self.distrust(dir, scan);
+                self.invalidate(dir, scan);
                 continue;
             }
-            let outcome = self.check_name(dir, &name);
-            if outcome != Outcome::Agrees {
-                suspect_dirs.extend(self.tree.lineage(dir).map(|node| node.path.clone()));
+            let result = self.check_name(dir, &name);
+            if result != CheckResult::Agrees {
+                suspect_dirs.extend(self.tree.ancestry(dir).map(|node| node.path.clone()));
             }
-            checks.push(Check {
+            checks.push(NameCheck {
                 dir,
                 name,
                 scan,
-                outcome,
+                result,
             });
         }
-        // A change shows on disk a moment before its event is queued. That is no disagreement.
+        // A change is visible on disk just before its event is queued. Wait for such events, so
+        // that they are not mistaken for errors in the tree.
         for dir in suspect_dirs {
-            disk::await_changes_in(&dir);
+            disk::wait_for_changes_in(&dir);
         }
         checks
     }
 
-    fn check_name(&mut self, dir: NodeId, name: &OsStr) -> Outcome {
+    fn check_name(&mut self, dir: NodeId, name: &OsStr) -> CheckResult {
         let node = &self.tree[dir];
         self.note_access(&node.path);
         let entry = node.entry(name);
         let is_dir = match disk::lstat(&node.path.join(name)) {
             Ok(meta) => meta.is_dir(),
-            Err(error) if disk::is_absence(&error) && entry.is_some() => return Outcome::Absent,
-            Err(_) => return Outcome::Agrees,
+            Err(error) if disk::is_not_found(&error) && entry.is_some() => {
+                return CheckResult::Absent;
+            }
+            Err(_) => return CheckResult::Agrees,
         };
         let agrees = match entry {
             None => false,
-            // Whatever arrives in a step is scanned.
-            Some(_) if node.role == Role::Step => true,
+            // Anything that arrives in an ancestor is scanned anyway.
+            Some(_) if node.kind == NodeKind::Ancestor => true,
             Some(entry) => {
                 entry.is_dir == is_dir
-                    && !(entry.node).is_some_and(|it| self.hears(it) && self.is_displaced(it))
+                    && !entry.node.is_some_and(|child| {
+                        self.accepts_events(child) && self.is_watch_outdated(child)
+                    })
             }
         };
         if agrees {
-            Outcome::Agrees
+            CheckResult::Agrees
         } else {
-            Outcome::Other { is_dir }
+            CheckResult::Other { is_dir }
         }
     }
 
     /// Corrects the tree where `checks` found it wrong.
-    pub(super) fn apply_checks(&mut self, checks: Vec<Check>, lookahead: &Lookahead) {
+    pub(super) fn apply_checks(&mut self, checks: Vec<NameCheck>, lookahead: &Lookahead) {
         for check in checks {
             let Some(dir) = self.tree.get(check.dir) else {
                 continue;
             };
-            if lookahead.renames(dir.watch, &check.name)
+            if lookahead.changes_name(dir.watch, &check.name)
                 || self.is_about_to_move(check.dir, lookahead)
             {
-                // The disk was ahead of the tree, so the check says nothing.
+                // Unhandled events have changed this name since, so the check is void and must be
+                // repeated.
                 self.add_unverified(check.dir, check.name, check.scan);
-            } else if check.outcome != Outcome::Agrees {
+            } else if check.result != CheckResult::Agrees {
                 self.correct(&check);
             }
         }
     }
 
-    fn correct(&mut self, check: &Check) {
+    fn correct(&mut self, check: &NameCheck) {
         let (dir, name) = (check.dir, &*check.name);
         let node = &self.tree[dir];
-        let descends = node.role == Role::Step || node.rule.recurse || node.rule.auto_add;
-        let is_step = node.role == Role::Step;
+        let descends = node.kind == NodeKind::Ancestor || node.rule.recurse || node.rule.auto_add;
+        let is_ancestor = node.kind == NodeKind::Ancestor;
         let mut scan = check.scan;
-        if is_step {
-            self.reporter.is_muted = scan == Visit::Silent;
-            self.drop_from_step(dir, name, Departure::Moved);
+        if is_ancestor {
+            self.reporter.is_muted = scan == Scan::Silent;
+            self.remove_from_ancestor(dir, name, Departure::Moved);
         } else if let Some(wrong) = self.tree.take_entry(dir, name).and_then(|entry| entry.node) {
-            scan = self.tree[wrong].visit.map_or(scan, |owed| owed.and(scan));
+            scan = self.tree[wrong]
+                .pending_scan
+                .map_or(scan, |pending| pending.merge(scan));
             self.forget(wrong);
         }
-        if let Outcome::Other { is_dir } = check.outcome {
-            let has_node = descends && (is_dir || is_step);
+        if let CheckResult::Other { is_dir } = check.result {
+            let has_node = descends && (is_dir || is_ancestor);
             self.add_entry(dir, name, is_dir, has_node.then_some(scan));
         }
     }

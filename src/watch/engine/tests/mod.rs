@@ -1,5 +1,5 @@
-//! The engine on the real kernel, but with no thread: it hears nothing until a test lets it, which
-//! is the worst case of each race.
+//! Tests of the engine on the real kernel, but without the worker thread. The engine reads no event
+//! until a test advances it, which is the worst case of each race.
 
 mod load;
 mod model;
@@ -18,31 +18,31 @@ use tempfile::TempDir;
 
 use super::Engine;
 use crate::sys::fork::lock;
-use crate::watch::disk::Moment;
-use crate::watch::outbox::Outbox;
-use crate::watch::{Budget, Options, Report, Rule};
+use crate::watch::os::disk::FileTime;
+use crate::watch::queue::outbox::Outbox;
+use crate::watch::{ByteBudget, Options, Report, Rule};
 
 const NOTHING: [&str; 0] = [];
 
-/// An engine and a folder. All paths are relative to the folder.
-struct Rig {
+/// An engine and a temporary folder. All paths are relative to the folder.
+struct Fixture {
     folder: Arc<TempDir>,
     outbox: Arc<Mutex<Outbox>>,
     engine: Engine,
     job_folder: Option<PathBuf>,
 }
 
-impl Rig {
+impl Fixture {
     /// Starts with `paths` in place. Those that end in a slash are directories.
     fn with(paths: &str) -> Self {
-        let rig = Self::in_folder(Arc::new(tempfile::tempdir().unwrap()));
+        let fixture = Self::in_folder(Arc::new(tempfile::tempdir().unwrap()));
         for path in paths.split_whitespace() {
-            rig.mkdir(&path[..path.rfind('/').unwrap_or(0)]);
+            fixture.mkdir(&path[..path.rfind('/').unwrap_or(0)]);
             if !path.ends_with('/') {
-                rig.write(path);
+                fixture.write(path);
             }
         }
-        rig
+        fixture
     }
 
     fn in_folder(folder: Arc<TempDir>) -> Self {
@@ -79,9 +79,10 @@ impl Rig {
         self.engine.advance(usize::MAX);
     }
 
-    /// Configures, with all that is there now stamped as older than what follows.
+    /// Configures the engine, after making sure that existing files have older timestamps than
+    /// later changes.
     fn watching(mut self, rules: &[&str]) -> Self {
-        let_the_clock_move();
+        wait_for_clock_to_advance();
         self.configure(rules);
         self
     }
@@ -91,21 +92,21 @@ impl Rig {
         loop {
             self.engine.advance(usize::MAX);
             let mut outbox = lock(&self.outbox);
-            outbox.backlog.fall_due();
-            match outbox.take(Budget::ALL).0 {
+            outbox.backlog.mark_due();
+            match outbox.take(ByteBudget::ALL).0 {
                 more if more.is_empty() => return reports,
                 more => reports.extend(more),
             }
         }
     }
 
-    /// Lets as many ticks pass as a node can wait for an event that does not come.
-    fn let_detached_nodes_expire(&mut self) {
-        self.engine.look_around();
-        self.engine.look_around();
+    /// Runs the two ticks after which a detached node is dropped.
+    fn expire_detached_nodes(&mut self) {
+        self.engine.poll_for_changes();
+        self.engine.poll_for_changes();
     }
 
-    /// Such as `create w/a`, or `create w/a/` for a directory.
+    /// The events so far, such as `create w/a`, or `create w/a/` for a directory.
     fn events(&mut self) -> Vec<String> {
         let skip = self.folder.path().as_os_str().len() + 1;
         let line = |report: Report| {
@@ -119,7 +120,7 @@ impl Rig {
         self.reports().into_iter().map(line).collect()
     }
 
-    /// The kernel's own count, less the watches above the folder.
+    /// The number of watches by the kernel's count, without those on the folder and its ancestors.
     fn watches(&self) -> usize {
         let descriptor = self.engine.as_fd().as_raw_fd();
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).unwrap();
@@ -152,7 +153,9 @@ impl Rig {
 
     fn remove(&self, path: &str) {
         let path = self.path(path);
-        (fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))).unwrap();
+        fs::remove_file(&path)
+            .or_else(|_| fs::remove_dir_all(&path))
+            .unwrap();
     }
 
     /// Points `link` at `target` in one step, as `ln -sfn` does.
@@ -162,11 +165,12 @@ impl Rig {
     }
 }
 
-/// A file's stamp can be ahead of the coarse clock, but by less than one of its steps.
-fn let_the_clock_move() {
+/// Waits until the coarse clock is past every existing timestamp. A timestamp can be ahead of that
+/// clock, but by less than one clock tick.
+fn wait_for_clock_to_advance() {
     for _ in 0..2 {
-        let before = Moment::now();
-        while Moment::now() == before {
+        let before = FileTime::now();
+        while FileTime::now() == before {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     }

@@ -1,5 +1,7 @@
-//! Random file operations and config changes, held to the rule: each change that fits a mask is
-//! reported under its present name, and nothing else is.
+//! Model-based property tests, with random file operations and config changes.
+//!
+//! The property: each change that fits a mask is reported under its current name, and nothing else
+//! is.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,10 +11,10 @@ use inotify::EventMask;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 
-use super::Rig;
+use super::Fixture;
 use crate::sys::fork::lock;
-use crate::watch::kernel::KernelEvent;
-use crate::watch::tree::Role;
+use crate::watch::os::instance::KernelEvent;
+use crate::watch::tree::NodeKind;
 
 const CHANGES: [&str; 4] = ["create", "delete", "modify", "close_write"];
 
@@ -20,8 +22,8 @@ const CHANGES: [&str; 4] = ["create", "delete", "modify", "close_write"];
 struct ModelRule {
     path: &'static str,
     changes: Vec<&'static str>,
-    is_deep: bool,
-    /// Excludes the `b` right below `path`, with all in it.
+    is_recursive: bool,
+    /// Excludes the `b` directly below `path`, with its contents.
     excludes_b: bool,
 }
 
@@ -32,11 +34,17 @@ impl ModelRule {
         let is_excluded = self.excludes_b && path.split('/').nth(depth(self.path)) == Some("b");
         !is_excluded
             && pairs.all(|(wanted, name)| wanted == "*" || wanted == name)
-            && (depth(path).checked_sub(depth(self.path))).is_some_and(|n| n <= 1 || self.is_deep)
+            && depth(path)
+                .checked_sub(depth(self.path))
+                .is_some_and(|n| n <= 1 || self.is_recursive)
     }
 
     fn text(&self) -> String {
-        let options = if self.is_deep { "recurse auto_add" } else { "" };
+        let options = if self.is_recursive {
+            "recurse auto_add"
+        } else {
+            ""
+        };
         let exclude = if self.excludes_b { "-b" } else { "" };
         format!(
             "{} {} {options} {exclude}",
@@ -64,12 +72,13 @@ enum Shuffle {
     MoveInto,
 }
 
-/// What the engine gets to do in the midst of a burst.
+/// Something that happens to the engine in the middle of a burst.
 #[derive(Clone, Debug)]
 enum Interruption {
-    /// It handles the events so far in two reads, which may part the halves of a rename.
+    /// The engine handles the events so far in two reads, which may split the two events of a
+    /// rename.
     Read(Index),
-    /// It handles the events so far, and makes one batch of scans.
+    /// The engine handles the events so far, and runs one batch of scans.
     Scan,
     /// The kernel drops the events from this one on.
     KernelOverflow(Index),
@@ -78,8 +87,8 @@ enum Interruption {
 }
 
 impl Interruption {
-    fn apply(&self, rig: &mut Rig) {
-        let engine = &mut rig.engine;
+    fn apply(&self, fixture: &mut Fixture) {
+        let engine = &mut fixture.engine;
         engine.read();
         let events = &mut engine.unhandled.events;
         match self {
@@ -100,12 +109,12 @@ impl Interruption {
                     name: Box::default(),
                 });
             }
-            Self::Bound(bound) => lock(&rig.outbox).backlog.set_bound(*bound),
+            Self::Bound(bound) => lock(&fixture.outbox).backlog.set_bound(*bound),
         }
     }
 }
 
-/// Operations that the engine hears of all at once, under these rules if there are new ones.
+/// New rules, if any, and then operations whose events the engine reads all at once.
 type Burst = (Option<Vec<ModelRule>>, Vec<Operation>);
 
 fn rules() -> impl Strategy<Value = Vec<ModelRule>> {
@@ -116,10 +125,10 @@ fn rules() -> impl Strategy<Value = Vec<ModelRule>> {
         any::<bool>(),
         prop::bool::weighted(0.2),
     );
-    let rule = rule.prop_map(|(path, changes, is_deep, excludes_b)| ModelRule {
+    let rule = rule.prop_map(|(path, changes, is_recursive, excludes_b)| ModelRule {
         path,
         changes,
-        is_deep,
+        is_recursive,
         excludes_b,
     });
     prop::collection::vec(rule, 1..4)
@@ -161,49 +170,51 @@ fn bursts() -> impl Strategy<Value = Vec<Burst>> {
 }
 
 fn is_within(path: &str, dir: &str) -> bool {
-    (path.strip_prefix(dir)).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(dir)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// What one burst must and may lead to.
+/// The events that one burst must cause, and those that it may cause.
 #[derive(Debug, Default)]
 struct Model {
     required: Vec<(&'static str, String)>,
-    /// The changes that may be reported besides.
-    excused: Vec<(&'static str, String)>,
-    /// After a rename, a look at these may find what it put there.
-    upset: Vec<String>,
+    /// The changes that may be reported but need not be.
+    allowed: Vec<(&'static str, String)>,
+    /// The paths that a rename touched. A scan may report anything at or below them.
+    renamed: Vec<String>,
 }
 
 impl Model {
-    fn apply(&mut self, rig: &Rig, operation: &Operation) {
-        let exists = |path: &str| rig.path(path).exists();
-        let has_room = |path: &str| rig.path(path).parent().unwrap().is_dir();
+    fn apply(&mut self, fixture: &Fixture, operation: &Operation) {
+        let exists = |path: &str| fixture.path(path).exists();
+        let has_parent = |path: &str| fixture.path(path).parent().unwrap().is_dir();
         match operation {
-            Operation::Mkdir(path) if has_room(path) && !exists(path) => {
-                rig.mkdir(path);
+            Operation::Mkdir(path) if has_parent(path) && !exists(path) => {
+                fixture.mkdir(path);
                 self.require(&["create"], path);
             }
-            Operation::Write(path) if has_room(path) && !rig.path(path).is_dir() => {
+            Operation::Write(path) if has_parent(path) && !fixture.path(path).is_dir() => {
                 if !exists(path) {
                     self.require(&["create"], path);
                 }
-                rig.write(path);
+                fixture.write(path);
                 self.require(&["modify", "close_write"], path);
             }
             Operation::Remove(path) if exists(path) => {
                 let is_old = !self.was_touched(path);
-                let doomed = walk(rig, path);
-                rig.remove(path);
-                self.excuse_within(path);
-                (self.excused).extend(doomed.into_iter().map(|path| ("delete", path)));
+                let removed = walk(fixture, path);
+                fixture.remove(path);
+                self.make_optional_within(path);
+                self.allowed
+                    .extend(removed.into_iter().map(|path| ("delete", path)));
                 if is_old {
                     self.require(&["delete"], path);
                 }
             }
             Operation::Rename(from, to) if from != to => {
-                let replaces_a_file = rig.path(to).is_file() && !self.was_touched(to);
-                if fs::rename(rig.path(from), rig.path(to)).is_ok() {
-                    self.upset([from, to]);
+                let replaces_a_file = fixture.path(to).is_file() && !self.was_touched(to);
+                if fs::rename(fixture.path(from), fixture.path(to)).is_ok() {
+                    self.mark_renamed([from, to]);
                     if replaces_a_file {
                         self.require(&["modify", "close_write"], to);
                     }
@@ -215,11 +226,11 @@ impl Model {
                     && !is_within(one, other)
                     && !is_within(other, one) =>
             {
-                rig.exchange(one, other);
-                self.upset([one, other]);
+                fixture.exchange(one, other);
+                self.mark_renamed([one, other]);
             }
             Operation::Shuffle(one, other, how) => {
-                let all = everything(rig);
+                let all = all_paths(fixture);
                 let (one, other) = (one.get(&all).clone(), other.get(&all).clone());
                 let operation = match how {
                     Shuffle::Exchange => Operation::Exchange(one, other),
@@ -228,56 +239,64 @@ impl Model {
                     Shuffle::RenameOver => Operation::Rename(one, other),
                     Shuffle::MoveInto => Operation::Rename(one, format!("{other}/a")),
                 };
-                self.apply(rig, &operation);
+                self.apply(fixture, &operation);
             }
             _ => {}
         }
     }
 
     fn require(&mut self, changes: &[&'static str], path: &str) {
-        (self.required).extend(changes.iter().map(|&change| (change, path.to_owned())));
+        self.required
+            .extend(changes.iter().map(|&change| (change, path.to_owned())));
     }
 
-    /// What has gone again before its directory had a watch cannot be known.
-    fn excuse_within(&mut self, dir: &str) {
-        let gone = (self.required).extract_if(.., |(_, path)| is_within(path, dir));
-        self.excused.extend(gone);
+    /// Makes the events below `dir` optional: a file that is gone again before its directory is
+    /// watched cannot be seen.
+    fn make_optional_within(&mut self, dir: &str) {
+        let gone = self
+            .required
+            .extract_if(.., |(_, path)| is_within(path, dir));
+        self.allowed.extend(gone);
     }
 
-    fn upset(&mut self, paths: [&String; 2]) {
+    fn mark_renamed(&mut self, paths: [&String; 2]) {
         for path in paths {
-            self.excuse_within(path);
-            self.upset.push(path.clone());
+            self.make_optional_within(path);
+            self.renamed.push(path.clone());
         }
     }
 
-    fn is_upset(&self, path: &str) -> bool {
-        self.upset.iter().any(|dir| is_within(path, dir))
+    fn is_renamed(&self, path: &str) -> bool {
+        self.renamed.iter().any(|dir| is_within(path, dir))
     }
 
     fn was_touched(&self, path: &str) -> bool {
-        let mut changes = self.required.iter().chain(&self.excused);
-        self.is_upset(path) || changes.any(|(_, changed)| is_within(path, changed))
+        let mut changes = self.required.iter().chain(&self.allowed);
+        self.is_renamed(path) || changes.any(|(_, changed)| is_within(path, changed))
     }
 
     fn check(&self, rules: &[ModelRule], events: &[String]) -> Result<(), TestCaseError> {
         let is_asked = |change, path| {
-            (rules.iter()).any(|rule| rule.changes.contains(&change) && rule.covers(path))
+            rules
+                .iter()
+                .any(|rule| rule.changes.contains(&change) && rule.covers(path))
         };
-        let events: BTreeSet<_> = (events.iter())
+        let events: BTreeSet<_> = events
+            .iter()
             .filter_map(|event| event.trim_end_matches('/').split_once(' '))
             .filter(|&(change, _)| change != "ignored")
             .collect();
         for (change, path) in &self.required {
-            // To a watch, a name that is taken twice in one burst was only replaced.
+            // A name that is created twice in one burst looks like one replacement.
             let is_needed =
-                is_asked(*change, path) && !(*change == "create" && self.is_upset(path));
+                is_asked(*change, path) && !(*change == "create" && self.is_renamed(path));
             let is_there = events.contains(&(*change, path));
             prop_assert!(is_there || !is_needed, "no {change} {path} in {events:?}");
         }
         for (change, path) in events {
-            let mut made = self.required.iter().chain(&self.excused);
-            let is_real = self.is_upset(path) || made.any(|it| (it.0, &*it.1) == (change, path));
+            let mut made = self.required.iter().chain(&self.allowed);
+            let is_real =
+                self.is_renamed(path) || made.any(|real| (real.0, &*real.1) == (change, path));
             prop_assert!(
                 is_real && is_asked(change, path),
                 "spurious {change} {path}"
@@ -287,65 +306,76 @@ impl Model {
     }
 }
 
-/// `path` and all below it.
-fn walk(rig: &Rig, path: &str) -> Vec<String> {
-    let names = fs::read_dir(rig.path(path)).into_iter().flatten();
+/// `path` and everything below it.
+fn walk(fixture: &Fixture, path: &str) -> Vec<String> {
+    let names = fs::read_dir(fixture.path(path)).into_iter().flatten();
     let below = names.flat_map(|entry| {
         let name = entry.unwrap().file_name();
-        walk(rig, &format!("{path}/{}", name.display()))
+        walk(fixture, &format!("{path}/{}", name.display()))
     });
     std::iter::once(path.to_owned()).chain(below).collect()
 }
 
-fn everything(rig: &Rig) -> Vec<String> {
-    let mut paths = [walk(rig, "w"), walk(rig, "out")].concat();
+fn all_paths(fixture: &Fixture) -> Vec<String> {
+    let mut paths = [walk(fixture, "w"), walk(fixture, "out")].concat();
     paths.sort();
     paths
 }
 
-fn play(rig: &mut Rig, rules: &[ModelRule], burst: &[Operation]) -> Result<(), TestCaseError> {
+fn run_burst(
+    fixture: &mut Fixture,
+    rules: &[ModelRule],
+    burst: &[Operation],
+) -> Result<(), TestCaseError> {
     let mut model = Model::default();
     for operation in burst {
-        model.apply(rig, operation);
+        model.apply(fixture, operation);
     }
-    model.check(rules, &rig.events())
+    model.check(rules, &fixture.events())
 }
 
 fn texts(rules: &[ModelRule]) -> Vec<String> {
     rules.iter().map(ModelRule::text).collect()
 }
 
-/// Whatever came before, a new file in each directory is reported, and no watch is left over.
-fn check_all_is_watched(rig: &mut Rig, rules: &[ModelRule]) -> Result<(), TestCaseError> {
-    let probes = (everything(rig).into_iter()).flat_map(|path| [format!("{path}/probe"), path]);
-    play(
-        rig,
+/// Checks that a new file in each directory is reported, and that the watches and the tree equal
+/// those of a new engine.
+fn check_all_is_watched(fixture: &mut Fixture, rules: &[ModelRule]) -> Result<(), TestCaseError> {
+    let probes = all_paths(fixture)
+        .into_iter()
+        .flat_map(|path| [format!("{path}/probe"), path]);
+    run_burst(
+        fixture,
         rules,
         &probes.map(Operation::Write).collect::<Vec<_>>(),
     )?;
-    rig.let_detached_nodes_expire();
-    let mut fresh = Rig::in_folder(rig.folder.clone());
+    fixture.expire_detached_nodes();
+    let mut fresh = Fixture::in_folder(fixture.folder.clone());
     fresh.configure(&texts(rules));
-    prop_assert_eq!(rig.watches(), fresh.watches());
-    prop_assert_eq!(remembered(rig), remembered(&fresh));
+    prop_assert_eq!(fixture.watches(), fresh.watches());
+    prop_assert_eq!(known_entries(fixture), known_entries(&fresh));
     Ok(())
 }
 
 /// Each name that the engine knows below a configured path, and whether it is a directory.
-fn remembered(rig: &Rig) -> BTreeSet<(PathBuf, bool)> {
-    let tree = &rig.engine.tree;
-    let nodes = (rig.engine.tops.iter()).flat_map(|&top| tree.subtree(top));
-    (nodes
+fn known_entries(fixture: &Fixture) -> BTreeSet<(PathBuf, bool)> {
+    let tree = &fixture.engine.tree;
+    let nodes = fixture
+        .engine
+        .tops
+        .iter()
+        .flat_map(|&top| tree.subtree(top));
+    nodes
         .map(|id| &tree[id])
-        .filter(|node| node.role != Role::Step))
-    .flat_map(|node| {
-        let entries = node.entries().into_iter().flatten();
-        entries.map(|(name, entry)| (node.path.join(&**name), entry.is_dir))
-    })
-    .collect()
+        .filter(|node| node.kind != NodeKind::Ancestor)
+        .flat_map(|node| {
+            let entries = node.entries().into_iter().flatten();
+            entries.map(|(name, entry)| (node.path.join(&**name), entry.is_dir))
+        })
+        .collect()
 }
 
-const START: &str = "w/a/a/ w/a/b/a/ w/b out/a/b out/b/a/";
+const INITIAL_TREE: &str = "w/a/a/ w/a/b/a/ w/b out/a/b out/b/a/";
 
 proptest! {
     #![proptest_config(crate::seeded(400))]
@@ -353,16 +383,16 @@ proptest! {
     /// Each burst is over before the engine reads its first event.
     #[test]
     fn the_events_are_those_of_the_model(mut rules in rules(), bursts in bursts()) {
-        let mut rig = Rig::with(START);
-        rig.configure(&texts(&rules));
+        let mut fixture = Fixture::with(INITIAL_TREE);
+        fixture.configure(&texts(&rules));
         for (new_rules, burst) in bursts {
             if let Some(new_rules) = new_rules {
                 rules = new_rules;
-                rig.configure(&texts(&rules));
+                fixture.configure(&texts(&rules));
             }
-            play(&mut rig, &rules, &burst)?;
+            run_burst(&mut fixture, &rules, &burst)?;
         }
-        check_all_is_watched(&mut rig, &rules)?;
+        check_all_is_watched(&mut fixture, &rules)?;
     }
 
     #[test]
@@ -373,46 +403,46 @@ proptest! {
             1..40,
         ),
     ) {
-        let mut rig = Rig::with(START);
-        rig.configure(&texts(&rules));
+        let mut fixture = Fixture::with(INITIAL_TREE);
+        fixture.configure(&texts(&rules));
         for (operation, interruption) in steps {
-            Model::default().apply(&rig, &operation);
+            Model::default().apply(&fixture, &operation);
             if let Some(interruption) = interruption {
-                interruption.apply(&mut rig);
+                interruption.apply(&mut fixture);
             }
         }
-        rig.events();
-        Interruption::Bound(1_000_000).apply(&mut rig);
-        rig.let_detached_nodes_expire();
-        rig.events();
-        check_all_is_watched(&mut rig, &rules)?;
+        fixture.events();
+        Interruption::Bound(1_000_000).apply(&mut fixture);
+        fixture.expire_detached_nodes();
+        fixture.events();
+        check_all_is_watched(&mut fixture, &rules)?;
     }
 }
 
 proptest! {
     #![proptest_config(crate::seeded(20))]
 
-    /// Only here can the engine look at the disk between a change and its event.
+    /// Only this test lets the engine read the disk between a change and its event.
     #[test]
     fn all_is_watched_after_a_race_with_another_thread(
         rules in rules(),
         operations in prop::collection::vec(operation(), 200),
     ) {
-        let mut rig = Rig::with(START);
-        rig.configure(&texts(&rules));
-        let other = Rig::in_folder(rig.folder.clone());
-        let changer = std::thread::spawn(move || {
+        let mut fixture = Fixture::with(INITIAL_TREE);
+        fixture.configure(&texts(&rules));
+        let other = Fixture::in_folder(fixture.folder.clone());
+        let writer = std::thread::spawn(move || {
             for operation in &operations {
                 Model::default().apply(&other, operation);
             }
         });
-        while !changer.is_finished() {
-            rig.events();
+        while !writer.is_finished() {
+            fixture.events();
         }
-        changer.join().unwrap();
-        rig.events();
-        rig.let_detached_nodes_expire();
-        rig.events();
-        check_all_is_watched(&mut rig, &rules)?;
+        writer.join().unwrap();
+        fixture.events();
+        fixture.expire_detached_nodes();
+        fixture.events();
+        check_all_is_watched(&mut fixture, &rules)?;
     }
 }

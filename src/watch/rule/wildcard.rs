@@ -1,4 +1,4 @@
-//! Shell wildcards, read as Python's `fnmatch` reads them.
+//! Shell wildcards with the semantics of Python's `fnmatch`, on top of the `glob` crate.
 
 use glob::{MatchOptions, Pattern};
 
@@ -8,22 +8,25 @@ pub struct Wildcard(Pattern);
 impl Wildcard {
     pub fn new(text: &str) -> Self {
         let mut pattern = String::new();
-        for letter in text.chars() {
-            // To the glob crate `**` is something else than two stars.
-            if !(letter == '*' && pattern.ends_with('*')) {
-                pattern.push(letter);
+        for character in text.chars() {
+            // The glob crate gives `**` a special meaning. To fnmatch it is the same as `*`.
+            if !(character == '*' && pattern.ends_with('*')) {
+                pattern.push(character);
             }
         }
         loop {
             match Pattern::new(&pattern) {
                 Ok(pattern) => return Self(pattern),
-                // All that can be wrong now is a bracket that never closes, which is just a bracket.
+                // The only possible error now is an unclosed bracket, which fnmatch takes
+                // literally.
                 Err(error) => {
-                    let (at, _) = (pattern.char_indices().nth(error.pos))
+                    let (at, _) = pattern
+                        .char_indices()
+                        .nth(error.pos)
                         .expect("the error is inside the pattern");
                     let rest = pattern.split_off(at);
-                    for letter in rest.chars() {
-                        match letter {
+                    for character in rest.chars() {
+                        match character {
                             '[' => pattern.push_str("[[]"),
                             other => pattern.push(other),
                         }
@@ -33,7 +36,7 @@ impl Wildcard {
         }
     }
 
-    /// Matches a whole path: `*` passes over slashes and dots.
+    /// Matches a whole path: `*` also matches slashes and leading dots.
     pub fn matches_path(&self, path: &str) -> bool {
         self.0.matches(path)
     }
@@ -62,7 +65,7 @@ mod tests {
     }
 
     #[test]
-    fn an_open_bracket_is_a_letter() {
+    fn an_unclosed_bracket_is_literal() {
         assert!(Wildcard::new("[ab]*[c").matches_name("b-[c"));
     }
 

@@ -1,9 +1,9 @@
-//! Regular expressions in the syntax of Python's `re`.
+//! Regular expressions in the syntax of Python's `re`, translated for the `fancy-regex` crate.
 
 use fancy_regex::{Regex, RegexBuilder};
 
-/// `\w` covers all of Unicode, so that `\w{1,255}` passes the crate's own limit.
-const MOST_BYTES: usize = 64 << 20;
+/// Raised from the crate's default, which `\w{1,255}` exceeds because `\w` covers all of Unicode.
+const MAX_COMPILED_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct PythonRegex(Regex);
@@ -11,20 +11,24 @@ pub struct PythonRegex(Regex);
 impl PythonRegex {
     pub fn new(pattern: &str) -> Result<Self, Box<fancy_regex::Error>> {
         let mut builder = RegexBuilder::new(&translate(pattern));
-        Ok(Self(builder.delegate_size_limit(MOST_BYTES).build()?))
+        Ok(Self(
+            builder.delegate_size_limit(MAX_COMPILED_BYTES).build()?,
+        ))
     }
 
-    /// Like `re.search`. One that backtracks past the engine's limit finds nothing.
+    /// Like `re.search`. A search that exceeds the backtracking limit counts as no match.
     pub fn is_found_in(&self, text: &str) -> bool {
         self.0.is_match(text).unwrap_or(false)
     }
 
-    /// Whether a match is sure to survive when more text is added at the end.
+    /// Whether a text that matches is sure to still match with more text appended.
     pub fn ignores_what_follows(&self) -> bool {
         const LOOKS_AHEAD: [&str; 12] = [
             "$", r"\z", r"\b", r"\B", "(?=", "(?!", "(?>", "(?(", "*+", "++", "?+", "}+",
         ];
-        !(LOOKS_AHEAD.iter()).any(|token| self.0.as_str().contains(token))
+        !LOOKS_AHEAD
+            .iter()
+            .any(|token| self.0.as_str().contains(token))
     }
 }
 
@@ -34,15 +38,15 @@ impl PartialEq for PythonRegex {
     }
 }
 
-/// Rewrites the few things that mean something else to Rust's engines.
+/// Rewrites the few constructs that mean something else in Rust's regex syntax.
 fn translate(pattern: &str) -> String {
     let (mut rust, pattern, is_ascii) = take_ascii_flag(pattern);
-    // Where in `rust` the members of the open `[...]` begin.
+    // Inside a character class `[...]`, the offset in `rust` of its first member.
     let mut class = None;
-    let mut letters = pattern.chars().peekable();
-    while let Some(letter) = letters.next() {
-        match (letter, class) {
-            ('\\', _) => match letters.next() {
+    let mut characters = pattern.chars().peekable();
+    while let Some(character) = characters.next() {
+        match (character, class) {
+            ('\\', _) => match characters.next() {
                 Some('Z') => rust.push_str(r"\z"),
                 Some(set @ ('d' | 's' | 'w' | 'D' | 'S' | 'W')) if is_ascii => {
                     let not = if set.is_uppercase() { "^" } else { "" };
@@ -56,10 +60,12 @@ fn translate(pattern: &str) -> String {
                 }
                 Some(first @ '0'..='7') => {
                     let mut digits = String::from(first);
-                    digits.extend((0..2).map_while(|_| letters.next_if(|it| it.is_digit(8))));
-                    // Otherwise it is the number of a group.
+                    digits.extend(
+                        (0..2).map_while(|_| characters.next_if(|digit| digit.is_digit(8))),
+                    );
+                    // These forms are octal escapes. Any other is a backreference.
                     if first == '0' || digits.len() == 3 || class.is_some() {
-                        let code = u32::from_str_radix(&digits, 8).expect("they are octal");
+                        let code = u32::from_str_radix(&digits, 8).expect("the digits are octal");
                         rust.extend([format!("\\x{{{code:x}}}")]);
                     } else {
                         rust.extend(["\\", &digits]);
@@ -70,7 +76,7 @@ fn translate(pattern: &str) -> String {
             },
             ('[', None) => {
                 rust.push('[');
-                rust.extend(letters.next_if_eq(&'^'));
+                rust.extend(characters.next_if_eq(&'^'));
                 class = Some(rust.len());
             }
             (']', Some(start)) if rust.len() > start => {
@@ -78,21 +84,25 @@ fn translate(pattern: &str) -> String {
                 class = None;
             }
             // Python has no nested classes and no set operations.
-            ('[' | ']' | '&' | '~', Some(_)) => rust.extend(['\\', letter]),
+            ('[' | ']' | '&' | '~', Some(_)) => rust.extend(['\\', character]),
             ('-', Some(start)) if rust.len() == start || rust.ends_with('-') => {
                 rust.push_str(r"\x2d");
             }
-            _ => rust.push(letter),
+            _ => rust.push(character),
         }
     }
     rust
 }
 
-/// Splits off the leading flags, without Python's `a`, and says whether that was among them.
+/// Returns the leading inline flags without Python's `a` (ASCII), the rest of the pattern, and
+/// whether `a` was set.
 fn take_ascii_flag(pattern: &str) -> (String, &str, bool) {
-    match pattern.strip_prefix("(?").and_then(|it| it.split_once(')')) {
+    match pattern
+        .strip_prefix("(?")
+        .and_then(|rest| rest.split_once(')'))
+    {
         Some((flags, rest))
-            if flags.contains('a') && flags.chars().all(|it| "aimsx".contains(it)) =>
+            if flags.contains('a') && flags.chars().all(|flag| "aimsx".contains(flag)) =>
         {
             (format!("(?{})", flags.replace('a', "u")), rest, true)
         }
@@ -111,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn pythons_own_forms_keep_their_meaning() {
+    fn python_specific_syntax_keeps_its_meaning() {
         assert!(finds(r"(?<!\.conf)\Z", "/a/b.txt"));
         assert!(!finds(r"(?<!\.conf)\Z", "/a/b.conf"));
         assert!(finds(r"(?P<twice>a.)(?P=twice)", "/abab"));
@@ -123,7 +133,7 @@ mod tests {
         #![proptest_config(crate::seeded(1000))]
 
         #[test]
-        fn a_match_said_to_survive_does(
+        fn a_regex_that_ignores_what_follows_still_matches_a_longer_text(
             pattern in r"([ab/.]|[ab][*+?]|\$|\\Z|\\b|\(\?!a\)|\[\^?[]a&-]{1,3}\]|[\\(\[]){1,4}",
             text in "[ab/]{0,4}",
             more in "[ab/]{1,3}",

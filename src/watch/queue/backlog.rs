@@ -1,8 +1,9 @@
-//! Events on their way from the watching thread to Salt.
+//! The bounded FIFO queue of events between the worker thread and Salt.
 //!
-//! At most `bound` events wait. A scan of one directory can find any number of changes, and to drop
-//! some would mean listing it again and again. So the rest of its result keeps its place in the
-//! queue as a packed list of names, and the engine scans no further until that has been taken.
+//! At most `bound` events wait. A scan of one directory can find any number of changes, and
+//! dropping some would mean listing that directory again and again. So the changes that do not fit
+//! are *deferred*: they keep their position in the queue as a packed list of names, and the engine
+//! pauses its repair until Salt has taken them.
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
@@ -11,25 +12,25 @@ use std::sync::Arc;
 
 use inotify::EventMask;
 
-use super::mask;
 use super::packed::{EventRef, PackedEvents};
-use super::text::{escape, leading_directories};
+use crate::watch::mask;
+use crate::watch::text::{escape, leading_directories};
 
 const WRITES: [EventMask; 2] = [EventMask::MODIFY, EventMask::CLOSE_WRITE];
-/// How much of its directory's path is left in the tag of an event that is too large.
-const MAX_CUT_TAG_BYTES: usize = 1024;
+/// How much of the directory's path stays in the tag of an oversized event.
+const MAX_TRUNCATED_TAG_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Event {
+struct QueuedEvent {
     change: EventMask,
     name: Box<OsStr>,
-    place: Arc<Path>,
+    watched_path: Arc<Path>,
 }
 
 #[derive(Debug)]
 enum Item {
-    Event(Event),
-    /// Changes that came when there was no room. Never empty.
+    Event(QueuedEvent),
+    /// Changes that arrived while the queue was full. Never empty.
     Deferred(Box<PackedEvents>),
 }
 
@@ -37,13 +38,14 @@ enum Item {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Kernel,
-    /// By looking, so the kernel may be about to tell of the same write.
+    /// A scan found the change, so the kernel may be about to report the same write.
     Scan,
-    /// By a scan after an overflow. Overlapping rules make theirs in turn, and find the same things.
+    /// A scan after an overflow found the change. Overlapping rules are scanned one after another,
+    /// and find the same changes.
     Repair,
 }
 
-/// An event in the words of Salt's beacon.
+/// An event with the fields that Salt's inotify beacon sends.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
     pub tag: String,
@@ -54,73 +56,77 @@ pub struct Report {
 impl Report {
     fn of(event: EventRef) -> Self {
         Self {
-            tag: escape(&**event.place).into_owned(),
+            tag: escape(&**event.watched_path).into_owned(),
             path: escape(&event.path()).into_owned(),
             change: mask::describe(event.change),
         }
     }
 
-    fn cost(&self, budget: Budget) -> usize {
+    fn cost(&self, budget: ByteBudget) -> usize {
         budget.overhead + self.tag.len() + self.path.len() + self.change.len()
     }
 
-    /// Makes it small enough for a tick, and says what that took.
-    fn shrink(&mut self, budget: Budget) -> Option<Oversize> {
+    /// Shrinks an event that is too large for any tick. Returns `None` if the event already fits.
+    fn shrink(&mut self, budget: ByteBudget) -> Option<OversizedEvent> {
         if self.cost(budget) <= budget.max_event {
             return None;
         }
-        let kept = leading_directories(&self.tag, MAX_CUT_TAG_BYTES.min(budget.max_event / 4));
+        let kept =
+            leading_directories(&self.tag, MAX_TRUNCATED_TAG_BYTES.min(budget.max_event / 4));
         self.tag.truncate(kept.len());
         let is_lost = self.cost(budget) > budget.max_event;
         if is_lost {
             self.path.clone_from(&self.tag);
             self.change = mask::describe(EventMask::Q_OVERFLOW);
         }
-        let below = self.tag.clone();
-        Some(Oversize { below, is_lost })
+        let directory = self.tag.clone();
+        Some(OversizedEvent { directory, is_lost })
     }
 }
 
-/// An event that was too large for a tick. It was sent with the tag of a directory above it.
+/// An event that was too large for a tick, and was sent with the tag of an ancestor directory.
 #[derive(Debug)]
-pub struct Oversize {
-    /// That directory.
-    pub below: String,
-    /// Its path alone was too large, so an overflow of that directory went in its place.
+pub struct OversizedEvent {
+    /// The directory that the shortened tag names.
+    pub directory: String,
+    /// The path alone was too large, so `IN_Q_OVERFLOW` for `directory` was sent instead.
     pub is_lost: bool,
 }
 
-/// How much a caller can take, in bytes.
+/// How many bytes of events the caller can take.
 #[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    /// Stop once this much is taken.
+pub struct ByteBudget {
+    /// The soft limit: stop once this much has been taken.
     pub share: usize,
-    /// Never take more than this.
+    /// The hard limit: never take more than this.
     pub limit: usize,
-    /// The highest that `limit` ever is. A larger event would wait for ever.
+    /// The highest `limit` of any call. A larger event would block the queue for ever.
     pub max_event: usize,
     /// What each event costs besides the text of its report.
     pub overhead: usize,
 }
 
 #[derive(Debug, Default)]
-pub struct Taken {
+pub struct TakenEvents {
     pub reports: Vec<Report>,
     pub cost: usize,
-    pub oversized: Vec<Oversize>,
+    pub oversized: Vec<OversizedEvent>,
 }
 
 #[derive(Debug, Default)]
 pub struct Backlog {
     items: VecDeque<Item>,
-    /// How many of `items` are events.
+    /// The number of `Item::Event`s in `items`.
     waiting: usize,
-    /// How many changes the other items hold.
+    /// The number of changes in the `Item::Deferred` lists.
     deferred: usize,
-    /// The waiting events that a later, equal one is merged into.
-    coalescing: HashSet<Event>,
-    inferred: HashSet<Event>,
-    /// How many changes at the front may be taken.
+    /// The waiting events into which a later, equal event is merged (the `coalesce` option).
+    coalescing: HashSet<QueuedEvent>,
+    /// The waiting write events that a scan inferred. The kernel's own event for the same write is
+    /// a duplicate.
+    inferred: HashSet<QueuedEvent>,
+    /// How many changes at the front of the queue Salt may take. The rest wait for the beacon's
+    /// interval.
     due: usize,
     bound: usize,
 }
@@ -130,24 +136,29 @@ impl Backlog {
         self.bound = bound;
     }
 
-    /// Returns false if there was no room, so that the change was deferred.
+    /// Queues `new`, or merges it into an equal event. Returns false if the queue was full and
+    /// `new` was deferred.
     pub fn push(&mut self, new: EventRef, origin: Origin) -> bool {
-        let event = Event {
+        let event = QueuedEvent {
             change: new.change,
             name: new.name.into(),
-            place: Arc::clone(new.place),
+            watched_path: Arc::clone(new.watched_path),
         };
-        // The kernel merges an event into an equal one just before it, but only until it is read.
+        // inotify merges an event into an equal one just before it, but only while that one is
+        // unread. We read promptly, so the same merge is repeated here.
         let repeats = matches!(self.items.back(), Some(Item::Event(last)) if *last == event);
-        let is_move = (event.change).intersects(EventMask::MOVED_FROM | EventMask::MOVED_TO);
+        let is_move = event
+            .change
+            .intersects(EventMask::MOVED_FROM | EventMask::MOVED_TO);
         let coalesces = (new.coalesces || origin == Origin::Repair) && !is_move;
-        if (!self.inferred.is_empty() && self.confirms_inference(&event))
+        if (!self.inferred.is_empty() && self.is_duplicate_of_inferred(&event))
             || repeats
             || (coalesces && self.coalescing.contains(&event))
         {
             return true;
         }
-        // Scans leave half of the room to the kernel's events, or each would end in an overflow.
+        // Scans leave half of the queue to kernel events. Otherwise every large scan would end in
+        // an overflow.
         let room = match origin {
             Origin::Kernel => self.bound,
             Origin::Scan | Origin::Repair => self.bound / 2,
@@ -177,11 +188,15 @@ impl Backlog {
         }
     }
 
-    fn confirms_inference(&mut self, event: &Event) -> bool {
-        if event.change.intersects(mask::NAMING | EventMask::IGNORED) {
-            // Later writes are to another file.
+    /// Whether a scan has already queued this write. Each inferred write absorbs one duplicate.
+    fn is_duplicate_of_inferred(&mut self, event: &QueuedEvent) -> bool {
+        if event
+            .change
+            .intersects(mask::NAME_CHANGES | EventMask::IGNORED)
+        {
+            // The name now refers to another file, so later writes are not duplicates.
             for change in WRITES {
-                self.inferred.remove(&Event {
+                self.inferred.remove(&QueuedEvent {
                     change,
                     ..event.clone()
                 });
@@ -198,7 +213,7 @@ impl Backlog {
         self.deferred
     }
 
-    /// Whether more would wait than the bound allows, had nothing been deferred.
+    /// Whether the waiting and deferred changes together exceed the bound.
     pub fn is_over_bound(&self) -> bool {
         self.waiting + self.deferred > self.bound
     }
@@ -207,23 +222,23 @@ impl Backlog {
         self.waiting + self.deferred <= self.bound / 2
     }
 
-    /// Lets all that is in the queue now be taken.
-    pub fn fall_due(&mut self) {
+    /// Makes everything that is in the queue now available to [`Self::take`].
+    pub fn mark_due(&mut self) {
         self.due = self.waiting + self.deferred;
     }
 
     /// Removes the oldest due events that fit `budget`.
-    pub fn take(&mut self, budget: Budget) -> Taken {
-        let mut taken = Taken::default();
+    pub fn take(&mut self, budget: ByteBudget) -> TakenEvents {
+        let mut taken = TakenEvents::default();
         while self.due > 0 && taken.cost < budget.share {
             let mut report = Report::of(self.front());
-            let oversize = report.shrink(budget);
+            let oversized = report.shrink(budget);
             if taken.cost + report.cost(budget) > budget.limit {
                 break;
             }
             taken.cost += report.cost(budget);
             taken.reports.push(report);
-            taken.oversized.extend(oversize);
+            taken.oversized.extend(oversized);
             self.pop();
         }
         taken
@@ -234,19 +249,19 @@ impl Backlog {
             Item::Event(event) => EventRef {
                 change: event.change,
                 name: &event.name,
-                place: &event.place,
+                watched_path: &event.watched_path,
                 coalesces: false,
             },
-            Item::Deferred(list) => list.iter().next().expect("it is never empty"),
+            Item::Deferred(list) => list.iter().next().expect("a deferred list is never empty"),
         }
     }
 
     fn pop(&mut self) {
         match self.items.pop_front().expect("due events are waiting") {
             Item::Event(event) => {
-                for waiting in [&mut self.coalescing, &mut self.inferred] {
-                    if !waiting.is_empty() {
-                        waiting.remove(&event);
+                for set in [&mut self.coalescing, &mut self.inferred] {
+                    if !set.is_empty() {
+                        set.remove(&event);
                     }
                 }
                 self.waiting -= 1;
@@ -261,7 +276,7 @@ impl Backlog {
         }
         self.due -= 1;
         if self.items.is_empty() {
-            // Give back what a flood took.
+            // Free the memory that a burst of events took.
             self.items.shrink_to(64);
             self.coalescing.shrink_to(64);
             self.inferred.shrink_to(64);
@@ -270,7 +285,7 @@ impl Backlog {
 }
 
 #[cfg(test)]
-impl Budget {
+impl ByteBudget {
     pub const ALL: Self = Self {
         share: usize::MAX,
         limit: usize::MAX,
@@ -283,13 +298,13 @@ impl Budget {
 mod tests {
     use super::*;
 
-    const ALL: Budget = Budget::ALL;
+    const ALL: ByteBudget = ByteBudget::ALL;
 
     fn filled(names: &str, coalesce: bool) -> Backlog {
         let mut backlog = Backlog::default();
         backlog.set_bound(100);
         add(&mut backlog, names, coalesce);
-        backlog.fall_due();
+        backlog.mark_due();
         backlog
     }
 
@@ -299,14 +314,14 @@ mod tests {
             let event = EventRef {
                 change: EventMask::MODIFY,
                 name: OsStr::new(&name),
-                place: &Path::new("/").into(),
+                watched_path: &Path::new("/").into(),
                 coalesces: coalesce,
             };
             backlog.push(event, Origin::Kernel);
         }
     }
 
-    fn take(backlog: &mut Backlog, budget: Budget) -> String {
+    fn take(backlog: &mut Backlog, budget: ByteBudget) -> String {
         let reports = backlog.take(budget).reports;
         reports.iter().map(|report| &report.path[1..]).collect()
     }
@@ -318,23 +333,23 @@ mod tests {
     }
 
     #[test]
-    fn nothing_merges_into_an_event_that_has_gone() {
+    fn nothing_merges_into_an_event_that_was_taken() {
         let mut backlog = filled("ab", true);
         take(&mut backlog, ALL);
         add(&mut backlog, "ba", true);
-        backlog.fall_due();
+        backlog.mark_due();
         assert_eq!(take(&mut backlog, ALL), "ba");
     }
 
     #[test]
-    fn what_finds_no_room_keeps_its_place() {
+    fn deferred_changes_keep_their_order() {
         let mut backlog = filled("ab", false);
         backlog.set_bound(2);
         add(&mut backlog, "cde", false);
         assert_eq!(take(&mut backlog, ALL), "ab");
         add(&mut backlog, "fgh", false);
         assert_eq!((backlog.waiting(), backlog.deferred()), (2, 4));
-        backlog.fall_due();
+        backlog.mark_due();
         assert_eq!(take(&mut backlog, ALL), "cdefgh");
     }
 
@@ -343,9 +358,9 @@ mod tests {
         let mut backlog = filled("abcd", false);
         add(&mut backlog, "e", false);
         let cost = "//aIN_MODIFY".len();
-        assert_eq!(take(&mut backlog, Budget { share: 1, ..ALL }), "a");
+        assert_eq!(take(&mut backlog, ByteBudget { share: 1, ..ALL }), "a");
         let limit = 2 * cost - 1;
-        assert_eq!(take(&mut backlog, Budget { limit, ..ALL }), "b");
+        assert_eq!(take(&mut backlog, ByteBudget { limit, ..ALL }), "b");
         assert_eq!(take(&mut backlog, ALL), "cd");
     }
 }

@@ -1,4 +1,4 @@
-//! What the file system says now, and when it says that things happened.
+//! File system queries: timestamps, directory listings and symlink resolution.
 
 use std::ffi::OsStr;
 use std::fs::{self, Metadata};
@@ -15,20 +15,20 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::long_path::ShortPath;
-use super::own_reads;
+use super::own_listings;
 
-/// The kernel's own limit on the symlinks in one lookup.
-const MOST_LINKS: usize = 40;
+/// The kernel's limit on the symlinks followed in one path lookup. See `path_resolution(7)`.
+const MAX_SYMLINKS: usize = 40;
 
-/// A time on the clock that stamps files.
+/// A time on the clock that the kernel uses for file timestamps, `CLOCK_REALTIME_COARSE`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment {
+pub struct FileTime {
     seconds: i64,
     nanos: i64,
 }
 
-impl Moment {
-    /// No file that changes from now on gets an earlier stamp.
+impl FileTime {
+    /// The current time. No file that changes from now on gets an earlier timestamp.
     pub fn now() -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         Self {
@@ -37,32 +37,33 @@ impl Moment {
         }
     }
 
-    /// When anything about the file last changed. Unlike the others, no user can set it.
-    pub fn changed(meta: &Metadata) -> Self {
+    /// When the file's content or attributes last changed. Unlike the mtime, no user can set it.
+    pub fn ctime(meta: &Metadata) -> Self {
         Self {
             seconds: meta.ctime(),
             nanos: meta.ctime_nsec(),
         }
     }
 
-    /// The earliest stamp that a further change to the file can be told by.
-    pub fn after(meta: &Metadata) -> Self {
-        let changed = Self::changed(meta);
+    /// The earliest time that is later than the file's ctime and not in the past. A ctime from then
+    /// on proves a further change.
+    pub fn after_ctime(meta: &Metadata) -> Self {
+        let changed = Self::ctime(meta);
         Self::now().max(Self {
             nanos: changed.nanos + 1,
             ..changed
         })
     }
 
-    pub fn written(meta: &Metadata) -> Self {
+    pub fn mtime(meta: &Metadata) -> Self {
         Self {
             seconds: meta.mtime(),
             nanos: meta.mtime_nsec(),
         }
     }
 
-    /// When the file was made, where the file system knows.
-    pub fn born(meta: &Metadata) -> Option<Self> {
+    /// When the file was created, if the file system records that.
+    pub fn btime(meta: &Metadata) -> Option<Self> {
         let age = meta.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
         Some(Self {
             seconds: age.as_secs().try_into().ok()?,
@@ -70,14 +71,16 @@ impl Moment {
         })
     }
 
-    /// Whether this stamp may be from `since` or later. Some file systems keep whole seconds.
+    /// Whether this timestamp may be from `since` or later. Some file systems round down to whole
+    /// seconds.
     pub fn is_since(self, since: Self) -> bool {
         self >= since || (self.nanos == 0 && self.seconds == since.seconds)
     }
 }
 
+/// One name in a directory listing.
 #[derive(Debug)]
-pub struct Name {
+pub struct ListedEntry {
     pub name: Box<OsStr>,
     pub is_dir: bool,
 }
@@ -87,8 +90,8 @@ pub fn lstat(path: &Path) -> io::Result<Metadata> {
     fs::symlink_metadata(&*ShortPath::to(path)?)
 }
 
-/// Opens `dir` for `read`, which no beacon of this process will report.
-fn reading<T>(
+/// Opens `dir` and passes it to `read`. No beacon of this process reports that access.
+fn with_open_dir<T>(
     dir: &Path,
     follow: bool,
     read: impl FnOnce(OwnedFd) -> io::Result<T>,
@@ -96,9 +99,10 @@ fn reading<T>(
     let mut flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     flags.set(OFlags::NOFOLLOW, !follow);
     let path = ShortPath::to(dir)?;
-    own_reads::listing(dir, || {
+    own_listings::track(dir, || {
         let open = |flags| rustix::fs::open(&*path, flags, Mode::empty());
-        // A new access time would be a write for each directory. Only root or the owner may decline.
+        // Updating the atime would cost a disk write for each directory. Only root and the owner
+        // may use `O_NOATIME`.
         read(match open(flags | OFlags::NOATIME) {
             Err(Errno::PERM) => open(flags),
             opened => opened,
@@ -106,20 +110,22 @@ fn reading<T>(
     })
 }
 
-/// Returns once each change to the names in `dir` that is under way has queued its events.
+/// Waits until every create, delete or rename that is in progress in `dir` has queued its inotify
+/// events.
 ///
-/// The kernel queues them before it unlocks the directory, and reading it takes that lock.
-pub fn await_changes_in(dir: &Path) {
-    // A directory that cannot be read is gone, or has no watch.
-    let _ = reading(dir, true, |dir| {
+/// The kernel queues the events before it unlocks the directory, and reading the directory takes
+/// the same lock.
+pub fn wait_for_changes_in(dir: &Path) {
+    // A directory that cannot be read is gone or has no watch, so there is nothing to wait for.
+    let _ = with_open_dir(dir, true, |dir| {
         RawDir::new(&dir, &mut [MaybeUninit::uninit(); 512]).next();
         Ok(())
     });
 }
 
-/// The names in `dir`. A symlink is never a directory here.
-pub fn list(dir: &Path, follow: bool) -> io::Result<Vec<Name>> {
-    reading(dir, follow, |dir| {
+/// Lists `dir`. A symlink to a directory does not count as a directory.
+pub fn list(dir: &Path, follow: bool) -> io::Result<Vec<ListedEntry>> {
+    with_open_dir(dir, follow, |dir| {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut entries = RawDir::new(&dir, &mut buffer);
         let mut names = Vec::new();
@@ -136,7 +142,7 @@ pub fn list(dir: &Path, follow: bool) -> io::Result<Vec<Name>> {
                     }),
                 known => known,
             };
-            names.push(Name {
+            names.push(ListedEntry {
                 name: name.into(),
                 is_dir: kind == FileType::Directory,
             });
@@ -145,9 +151,9 @@ pub fn list(dir: &Path, follow: bool) -> io::Result<Vec<Name>> {
     })
 }
 
-/// If `link` is a symlink, calls `passing` with each directory and name that it leads through,
-/// just before that name is looked up.
-pub fn trace_link(link: &Path, mut passing: impl FnMut(&Path, &OsStr)) {
+/// If `link` is a symlink, resolves it one component at a time. Calls `on_lookup` with each
+/// directory and name on the way, just before that name is looked up.
+pub fn trace_link(link: &Path, mut on_lookup: impl FnMut(&Path, &OsStr)) {
     let (Ok(mut rest), Some(parent)) = (fs::read_link(link), link.parent()) else {
         return;
     };
@@ -155,7 +161,7 @@ pub fn trace_link(link: &Path, mut passing: impl FnMut(&Path, &OsStr)) {
         return;
     };
     let mut links = 0;
-    while links < MOST_LINKS {
+    while links < MAX_SYMLINKS {
         let mut parts = rest.components();
         let Some(part) = parts.next() else { return };
         let mut after: PathBuf = parts.collect();
@@ -163,7 +169,7 @@ pub fn trace_link(link: &Path, mut passing: impl FnMut(&Path, &OsStr)) {
             Component::RootDir => dir = "/".into(),
             Component::ParentDir => _ = dir.pop(),
             Component::Normal(name) => {
-                passing(&dir, name);
+                on_lookup(&dir, name);
                 match fs::read_link(dir.join(name)) {
                     Ok(target) => {
                         links += 1;
@@ -179,8 +185,8 @@ pub fn trace_link(link: &Path, mut passing: impl FnMut(&Path, &OsStr)) {
     }
 }
 
-/// Whether `error` only says that nothing of the right kind is at the path.
-pub fn is_absence(error: &io::Error) -> bool {
+/// Whether `error` only means that the path does not lead to a file of the expected type.
+pub fn is_not_found(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
         Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)

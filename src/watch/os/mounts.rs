@@ -1,4 +1,6 @@
-//! The table of mounts, whose changes inotify does not tell of.
+//! Detects mounts and unmounts, which inotify does not report, from `/proc/self/mountinfo`.
+//!
+//! The kernel signals a change of that file with `POLLPRI`. See proc(5).
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -14,16 +16,17 @@ const TABLE: &str = "/proc/self/mountinfo";
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Mount {
-    /// Its id, its parent's, its device, and the folder of that device that it shows.
+    /// The line's first four fields: mount ID, parent ID, device, and root within that device.
     identity: Vec<u8>,
     point: PathBuf,
 }
 
 #[derive(Debug)]
 pub struct Mounts {
-    /// None while there is no `/proc`.
+    /// `None` while `/proc` is not mounted.
     table: Option<PrivateFd<File>>,
-    /// Kept only on request: a container host has thousands, and changes them all the time.
+    /// The mounts at the last check. Kept only on request, because a container host has thousands
+    /// and changes them all the time.
     list: Option<HashSet<Mount>>,
 }
 
@@ -35,9 +38,10 @@ impl Mounts {
         }
     }
 
-    /// Sets whether [`Self::changed_points`] is to have an answer.
-    pub fn keep_list(&mut self, is_wanted: bool) {
-        if is_wanted {
+    /// Sets whether to keep the list of mounts, without which [`Self::changed_points`] returns
+    /// nothing.
+    pub fn keep_list(&mut self, is_needed: bool) {
+        if is_needed {
             self.list.get_or_insert_with(|| read().unwrap_or_default());
         } else {
             self.list = None;
@@ -54,7 +58,7 @@ impl Mounts {
         poll(&mut sources, Some(&Timespec::default())) != Ok(0)
     }
 
-    /// Where something has been mounted or unmounted since the last call.
+    /// The mount points that were mounted or unmounted since the last call.
     pub fn changed_points(&mut self) -> Vec<PathBuf> {
         if let Some(list) = &mut self.list
             && let Some(now) = read()
@@ -118,7 +122,7 @@ mod tests {
         #![proptest_config(crate::seeded(256))]
 
         #[test]
-        fn a_mount_point_is_read_as_the_kernel_had_it(point in text()) {
+        fn an_escaped_mount_point_round_trips(point in text()) {
             let mut line = b"36 35 0:7 / ".to_vec();
             for &byte in &point {
                 if b" \t\n\\".contains(&byte) {

@@ -1,4 +1,7 @@
-//! Reaches paths that are longer than the kernel takes in one call.
+//! Access to paths that are longer than `PATH_MAX`.
+//!
+//! The leading directories are opened piece by piece with `O_PATH`, and the rest of the path is
+//! addressed through `/proc/self/fd/`.
 
 use std::borrow::Cow;
 use std::io;
@@ -8,14 +11,14 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, openat};
 
-/// The kernel takes a path of this length even with a slash and one more name after it.
+/// The kernel accepts a path of this length even with a slash and one more name appended.
 const MAX_SHORT_BYTES: usize = libc::PATH_MAX as usize - 257;
-/// Each directory keeps its whole path, so without limits a runaway `mkdir a; cd a` would take
-/// memory by the square of its depth. No event could carry a longer path either.
+/// Each node of the tree stores its whole path, so without these limits a runaway `mkdir a; cd a`
+/// would take memory quadratic in its depth. No event could carry a longer path either.
 const MAX_BYTES: usize = 128 * 1024;
 const MAX_DEPTH: usize = 1024;
 
-/// A path that leads to the same file as a long one, for as long as it lives.
+/// A short alias of a long path. It is valid until it is dropped.
 #[derive(Debug)]
 pub struct ShortPath<'a> {
     path: Cow<'a, Path>,
@@ -23,7 +26,8 @@ pub struct ShortPath<'a> {
 }
 
 impl<'a> ShortPath<'a> {
-    /// Past the limits, or without `/proc`, it is `path` itself, which the kernel refuses.
+    /// Beyond the limits, or without `/proc`, the result is `path` itself, which the kernel will
+    /// refuse.
     pub fn to(path: &'a Path) -> io::Result<Self> {
         let unchanged = Self {
             path: path.into(),
@@ -43,7 +47,9 @@ impl<'a> ShortPath<'a> {
             }
             rest.push(name);
         }
-        let link = (start.as_ref()).map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
+        let link = start
+            .as_ref()
+            .map(|dir| format!("/proc/self/fd/{}", dir.as_raw_fd()));
         Ok(match link.map(PathBuf::from).filter(|link| link.exists()) {
             Some(link) => Self {
                 path: link.join(rest).into(),

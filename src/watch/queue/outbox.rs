@@ -1,39 +1,41 @@
-//! All that the watching thread hands to the minion's.
+//! The state that the worker thread shares with the minion's loop: events, warnings and counters.
 
 use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::backlog::{Backlog, Budget, Report};
-use super::text::quote;
+use super::backlog::{Backlog, ByteBudget, Report};
+use crate::watch::text::quote;
 
-/// A tree of unreadable directories must not fill the log.
-const MOST_WARNINGS: usize = 50;
+/// After this many warnings, paths are no longer named, so that a tree of unreadable directories
+/// cannot fill the log.
+const MAX_WARNINGS: usize = 50;
 
 #[derive(Debug, Default)]
 pub struct Outbox {
     pub backlog: Backlog,
-    /// What the log has not been told yet.
+    /// Warnings that have not been logged yet. Each completes the sentence "The beacon NAME ...".
     pub warnings: Vec<String>,
-    /// How many of the kernel's watches were in use at the last tick.
+    /// The number of inotify watches in use at the last tick.
     pub watches: usize,
     pub overflows: usize,
-    /// How often the kernel has refused a watch or an instance for want of room.
+    /// How often the kernel has refused a watch or an inotify instance because of a limit.
     pub limit_hits: usize,
-    /// The path of the thread's latest file system calls.
+    /// The path of the worker's latest file system call, for the warning about a stall.
     pub last_access: Option<Arc<Path>>,
-    said: HashSet<String>,
+    /// Every warning that [`Self::warn_once`] has issued.
+    warned: HashSet<String>,
 }
 
 impl Outbox {
     /// Removes the oldest due events that fit `budget`, and returns them with their cost.
-    pub fn take(&mut self, budget: Budget) -> (Vec<Report>, usize) {
+    pub fn take(&mut self, budget: ByteBudget) -> (Vec<Report>, usize) {
         let taken = self.backlog.take(budget);
         for event in taken.oversized {
             self.overflows += usize::from(event.is_lost);
-            let place = if self.said.len() < MOST_WARNINGS {
-                format!("{:?}", event.below)
+            let location = if self.warned.len() < MAX_WARNINGS {
+                format!("{:?}", event.directory)
             } else {
                 "other directories".to_owned()
             };
@@ -44,14 +46,14 @@ impl Outbox {
             };
             self.warn_once(format!(
                 "has events whose paths are too long for Salt's event bus, and {remedy}: \
-                 they are below {place}"
+                 they are below {location}"
             ));
         }
         (taken.reports, taken.cost)
     }
 
     pub fn warn_once(&mut self, warning: String) {
-        if self.said.insert(warning.clone()) {
+        if self.warned.insert(warning.clone()) {
             self.warnings.push(warning);
         }
     }
@@ -64,11 +66,11 @@ impl Outbox {
                  raise the sysctl fs.inotify.max_user_watches"
                     .to_owned(),
             );
-        } else if self.said.len() < MOST_WARNINGS {
+        } else if self.warned.len() < MAX_WARNINGS {
             let path = quote(path);
             self.warn_once(format!("cannot watch {path} and keeps trying: {error}"));
         } else {
-            self.warn_once("cannot watch more paths than it names here".to_owned());
+            self.warn_once("cannot watch further paths, which the log does not name".to_owned());
         }
     }
 

@@ -1,16 +1,20 @@
-//! One configured path with its options.
+//! A rule: one path of a beacon's `files`, with its mask, options and excludes.
+
+mod regex;
+mod wildcard;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
-use super::mask::Mask;
-use super::regex::PythonRegex;
-use super::text::escape;
-use super::wildcard::Wildcard;
+use self::regex::PythonRegex;
+use self::wildcard::Wildcard;
+use crate::watch::mask::Mask;
+use crate::watch::text::escape;
 
 const PATH_MAX: usize = libc::PATH_MAX as usize;
 
-/// Each reads as the end of "Configuration for inotify beacon ...".
+/// Why a rule is invalid. Each message completes the sentence "Configuration for inotify beacon
+/// ...".
 #[derive(Debug, thiserror::Error)]
 pub enum RuleError {
     #[error("invalid mask option {0}")]
@@ -27,7 +31,7 @@ pub enum RuleError {
     BadRegex(String, Box<fancy_regex::Error>),
 }
 
-/// What a rule is made from.
+/// A rule's options as configured, before validation.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub path: PathBuf,
@@ -43,7 +47,7 @@ pub struct Options {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub path: PathBuf,
-    /// The names in `path`, from the top down.
+    /// The components of `path`, starting below `/`.
     pub segments: Vec<Segment>,
     pub mask: Mask,
     pub recurse: bool,
@@ -61,7 +65,7 @@ impl Rule {
         let mut excludes: Vec<_> = plain.map(|text| Exclude::plain(text)).collect();
         for pattern in &options.exclude_regex {
             let regex = PythonRegex::new(pattern)
-                .map_err(|cause| RuleError::BadRegex(pattern.clone(), cause))?;
+                .map_err(|error| RuleError::BadRegex(pattern.clone(), error))?;
             excludes.push(Exclude {
                 matcher: Matcher::Regex(regex),
                 is_relative: false,
@@ -84,10 +88,13 @@ impl Rule {
 
     pub fn excludes(&self, path: &Path) -> bool {
         let text = escape(path);
-        (self.excludes.iter()).any(|exclude| exclude.matches(&text, self.segments.len()))
+        self.excludes
+            .iter()
+            .any(|exclude| exclude.matches(&text, self.segments.len()))
     }
 
-    /// Whether `dir` and all that could ever be in it is excluded, so that it needs no watch.
+    /// Whether `dir` and everything that could ever be below it is excluded, so that `dir` needs no
+    /// watch.
     pub fn excludes_all_in(&self, dir: &Path) -> bool {
         self.excludes.iter().any(|exclude| {
             exclude.is_open_ended()
@@ -119,7 +126,7 @@ fn segments(path: &Path) -> Result<Vec<Segment>, RuleError> {
         .collect()
 }
 
-/// One name in a configured path.
+/// One component of a configured path, which may be a wildcard.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
     pub name: OsString,
@@ -133,14 +140,18 @@ impl Segment {
 
     pub fn matches(&self, name: &OsStr) -> bool {
         name == self.name
-            || (self.wildcard.as_ref()).is_some_and(|pattern| pattern.matches_name(&escape(name)))
+            || self
+                .wildcard
+                .as_ref()
+                .is_some_and(|pattern| pattern.matches_name(&escape(name)))
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 struct Exclude {
     matcher: Matcher,
-    /// It could never match a whole path, so it is meant for what follows the configured one.
+    /// The pattern cannot match an absolute path, so it is matched against the part below the
+    /// configured path.
     is_relative: bool,
 }
 
@@ -171,7 +182,7 @@ impl Exclude {
         }
     }
 
-    /// `depth` is the number of names in the configured path.
+    /// `depth` is the number of components in the configured path.
     fn matches(&self, path: &str, depth: usize) -> bool {
         let subject = if self.is_relative {
             path.splitn(depth + 2, '/').nth(depth + 1)
@@ -185,7 +196,7 @@ impl Exclude {
         })
     }
 
-    /// Whether it matches every path that starts with one that it matches.
+    /// Whether a path that matches still matches with anything appended.
     fn is_open_ended(&self) -> bool {
         match &self.matcher {
             Matcher::Prefix(_) => true,
@@ -211,15 +222,18 @@ mod tests {
     }
 
     #[test]
-    fn spare_slashes_mean_nothing() {
+    fn redundant_slashes_are_ignored() {
         assert_eq!(rule(&[], &[]).path.as_os_str(), "/srv/app");
     }
 
     #[test]
     fn an_exclude_removes_what_it_matches() {
         let rule = rule(&["/srv/app/a.b", "*.swp", ".git", ""], &[r"\d$"]);
-        for gone in ["a.b", "a.b/c", "d/.e.swp", ".git/HEAD", "log.1"] {
-            assert!(rule.excludes(&Path::new("/srv/app").join(gone)), "{gone}");
+        for excluded in ["a.b", "a.b/c", "d/.e.swp", ".git/HEAD", "log.1"] {
+            assert!(
+                rule.excludes(&Path::new("/srv/app").join(excluded)),
+                "{excluded}"
+            );
         }
         for kept in ["axb", "e.swp/f", "d/.git", "1/log"] {
             assert!(!rule.excludes(&Path::new("/srv/app").join(kept)), "{kept}");
@@ -227,9 +241,9 @@ mod tests {
     }
 
     #[test]
-    fn a_directory_is_left_unwatched_only_if_nothing_in_it_counts() {
+    fn a_directory_is_left_unwatched_only_if_all_its_contents_are_excluded() {
         let rule = rule(&["/srv/app/tmp", "*/cache/*", "*.d"], &["/log", "/run$"]);
-        for (name, is_left) in [
+        for (name, is_unwatched) in [
             ("tmp", true),
             ("cache", true),
             ("log", true),
@@ -237,7 +251,7 @@ mod tests {
             ("run", false),
         ] {
             let dir = Path::new("/srv/app").join(name);
-            assert_eq!(rule.excludes_all_in(&dir), is_left, "{name}");
+            assert_eq!(rule.excludes_all_in(&dir), is_unwatched, "{name}");
         }
     }
 }

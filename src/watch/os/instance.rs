@@ -1,4 +1,7 @@
-//! One inotify instance, whose watches may each have several users.
+//! An inotify(7) instance with reference-counted watches.
+//!
+//! The kernel keeps one watch for each inode, but several rules or paths can lead to the same
+//! inode. So each watch has a list of subscribers, and is removed when the last one releases it.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -11,12 +14,13 @@ use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 use super::long_path::ShortPath;
 use crate::sys::fork::PrivateFd;
 
-/// The kernel's number for a watch: one for each inode, however many paths lead there.
+/// A watch descriptor. An inode has one, however many paths lead to it.
 pub type WatchId = i32;
 
 const BUFFER_BYTES: usize = 64 * 1024;
-/// Ends a read that a flood would keep going, well above the kernel's default of 16,384.
-const MOST_EVENTS_IN_A_READ: usize = 100_000;
+/// Ends a read that a flood of events would keep going. It is well above the default size of the
+/// kernel's queue, 16,384.
+const MAX_EVENTS_PER_READ: usize = 100_000;
 
 #[derive(Debug)]
 pub struct KernelEvent {
@@ -29,19 +33,19 @@ pub struct KernelEvent {
 }
 
 #[derive(Debug)]
-struct Watch<User> {
+struct Watch<Subscriber> {
     descriptor: WatchDescriptor,
-    users: Vec<User>,
+    subscribers: Vec<Subscriber>,
 }
 
 #[derive(Debug)]
-pub struct Kernel<User> {
+pub struct InotifyInstance<Subscriber> {
     inotify: PrivateFd<Inotify>,
-    watches: HashMap<WatchId, Watch<User>>,
+    watches: HashMap<WatchId, Watch<Subscriber>>,
     buffer: Vec<u8>,
 }
 
-impl<User: PartialEq> Kernel<User> {
+impl<Subscriber: PartialEq> InotifyInstance<Subscriber> {
     pub fn open() -> io::Result<Self> {
         Ok(Self {
             inotify: PrivateFd::create(Inotify::init)?,
@@ -50,55 +54,64 @@ impl<User: PartialEq> Kernel<User> {
         })
     }
 
-    /// Watches what is at `path` now. Each call needs one [`Self::release`].
+    /// Watches the inode that is at `path` now. Each successful call needs one [`Self::release`].
     ///
-    /// A watch's mask only ever grows: the kernel can drop an event while it replaces one.
+    /// A watch's mask only ever grows (`IN_MASK_ADD`), because the kernel can drop an event while
+    /// it replaces a mask.
     pub fn watch(
         &mut self,
         path: &Path,
         changes: EventMask,
         flags: WatchMask,
-        user: User,
+        subscriber: Subscriber,
     ) -> io::Result<WatchId> {
         let mask = WatchMask::from_bits_truncate(changes.bits()) | flags | WatchMask::MASK_ADD;
         let descriptor = self.inotify.watches().add(&*ShortPath::to(path)?, mask)?;
         let id = descriptor.get_watch_descriptor_id();
         let watch = self.watches.entry(id).or_insert_with(|| Watch {
             descriptor,
-            users: Vec::with_capacity(1),
+            subscribers: Vec::with_capacity(1),
         });
-        watch.users.push(user);
+        watch.subscribers.push(subscriber);
         Ok(id)
     }
 
-    pub fn release(&mut self, id: WatchId, user: &User) {
+    pub fn release(&mut self, id: WatchId, subscriber: &Subscriber) {
         let Some(watch) = self.watches.get_mut(&id) else {
             return;
         };
-        if let Some(index) = watch.users.iter().position(|other| other == user) {
-            watch.users.remove(index);
+        if let Some(index) = watch
+            .subscribers
+            .iter()
+            .position(|other| other == subscriber)
+        {
+            watch.subscribers.remove(index);
         }
-        if watch.users.is_empty()
+        if watch.subscribers.is_empty()
             && let Some(watch) = self.watches.remove(&id)
         {
-            // This fails if the inode is gone, and the watch with it.
+            // This fails if the inode was deleted, which has already removed the watch.
             let _ = self.inotify.watches().remove(watch.descriptor);
         }
     }
 
-    pub fn watches(&self) -> usize {
+    pub fn watch_count(&self) -> usize {
         self.watches.len()
     }
 
-    pub fn users(&self, id: WatchId) -> &[User] {
-        self.watches.get(&id).map_or(&[], |watch| &watch.users)
+    pub fn subscribers(&self, id: WatchId) -> &[Subscriber] {
+        self.watches
+            .get(&id)
+            .map_or(&[], |watch| &watch.subscribers)
     }
 
-    /// Appends all that the kernel has queued, and returns whether that left its queue empty.
+    /// Appends the kernel's queued events to `events`. Returns whether the kernel's queue is now
+    /// empty.
     pub fn read(&mut self, events: &mut Vec<KernelEvent>) -> bool {
-        while events.len() < MOST_EVENTS_IN_A_READ {
+        while events.len() < MAX_EVENTS_PER_READ {
             let Ok(batch) = self.inotify.read_events(&mut self.buffer) else {
-                // It cannot block and the buffer holds any event, so the queue is empty.
+                // The descriptor is non-blocking and the buffer holds any event, so an error means
+                // an empty queue.
                 return true;
             };
             events.extend(batch.map(|event| KernelEvent {
@@ -112,7 +125,7 @@ impl<User: PartialEq> Kernel<User> {
     }
 }
 
-impl<User> AsFd for Kernel<User> {
+impl<Subscriber> AsFd for InotifyInstance<Subscriber> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.inotify.as_fd()
     }

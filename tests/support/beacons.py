@@ -1,4 +1,4 @@
-"""Salt's own beacon machinery, driven tick by tick in the test's process."""
+"""Helpers for the beacon tests, chiefly Salt's `Beacon` class driven one tick at a time."""
 
 import contextlib
 import ctypes
@@ -15,8 +15,8 @@ import salt.payload
 from tests.support.daemons import Minion
 from tests.support.waiting import wait_for
 
-#: For how many seconds a tick waits for a watcher's thread.
-PATIENCE = 1
+#: How long a tick waits for a worker thread, in seconds, as in ``src/watch/watcher.rs``.
+TICK_TIMEOUT = 1
 
 
 def inotify_descriptors(pid="self"):
@@ -59,17 +59,17 @@ def _is_busy_watcher(task):
         if (task / "comm").read_text() != "hotpath-watch\n":
             return False
         call = (task / "syscall").read_text().split()
-        # A thread that is stopped as it wakes still shows its poll.
+        # A thread that is preempted as it wakes up still shows its poll call.
         if "(sleeping)" not in (task / "status").read_text():
             return True
     except (FileNotFoundError, ProcessLookupError):
         return False
-    # At rest, it polls its bell and its inotify instance, if it has one, with no timeout.
+    # An idle worker polls its waker, and its inotify instance if it has one, with no timeout.
     return call[2:4] not in (["0x1", "0x0"], ["0x2", "0x0"])
 
 
-def await_watchers():
-    """Wait until the threads of this process's inotify beacons have nothing left to do."""
+def wait_for_idle_watchers():
+    """Wait until the worker threads of this process's inotify beacons are idle."""
     tasks = Path("/proc/self/task")
     wait_for(
         lambda: not any(map(_is_busy_watcher, tasks.iterdir())), "the watchers", interval=0.001
@@ -77,7 +77,7 @@ def await_watchers():
 
 
 class Ticker:
-    """Does with `salt.beacons.Beacon` what a minion does."""
+    """Drives `salt.beacons.Beacon` in the test's process, as a minion's loop does."""
 
     def __init__(self, root, beacons, functions=None, **config):
         self.opts = Minion(root, id=f"minion-{uuid.uuid4().hex[:8]}", **config).opts
@@ -103,28 +103,30 @@ class Ticker:
 
     def changes(self):
         """Tick once, and return each event as its change and the name of its file."""
-        return [(it["data"]["change"], Path(it["data"]["path"]).name) for it in self.tick()]
+        return [
+            (event["data"]["change"], Path(event["data"]["path"]).name) for event in self.tick()
+        ]
 
     def drain(self):
-        """Tick until no more comes, and return each tick's events."""
+        """Tick until a tick has no events, and return the events of each tick."""
         return list(iter(self.tick, []))
 
 
-class PatientTicker(Ticker):
-    """A tick gives up on a slow watcher, and leaves its work to the next. These ticks do not."""
+class SynchronousTicker(Ticker):
+    """A `Ticker` that waits for slow worker threads, which a real tick leaves to the next tick."""
 
     def tick(self):
-        await_watchers()
+        wait_for_idle_watchers()
         start = time.monotonic()
         events = super().tick()
-        if time.monotonic() - start >= PATIENCE:
-            await_watchers()
+        if time.monotonic() - start >= TICK_TIMEOUT:
+            wait_for_idle_watchers()
         return events
 
 
 @contextlib.contextmanager
 def state_run(minion):
-    """Keep a job's file in a `Ticker`'s cache, and its process alive."""
+    """Simulate a state run on a `Ticker`: a job file in its cache, and a live process for it."""
     job_file = Path(minion.opts["cachedir"], "proc", "20260101000000000000")
     command = [sys.executable, "-c", "print('salt', flush=True); input()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
@@ -132,7 +134,7 @@ def state_run(minion):
         draft = job_file.parent.with_name("job")
         draft.write_bytes(salt.payload.dumps({"pid": job.pid, "fun": "state.apply", "jid": "1"}))
         # A real run lasts long enough for the beacon to open its file.
-        with _opening_awaited(draft):
+        with _waiting_for_open(draft):
             draft.rename(job_file)
         yield
         job_file.unlink()
@@ -140,7 +142,8 @@ def state_run(minion):
 
 
 @contextlib.contextmanager
-def _opening_awaited(path):
+def _waiting_for_open(path):
+    """On leaving the block, wait until something has opened `path`."""
     import pyinotify
 
     watches = pyinotify.WatchManager()
@@ -177,16 +180,16 @@ class Reported:
         return [name for name in self._all() if not name.startswith("marker-")]
 
     def flush(self):
-        """Make files until one is reported.
+        """Create marker files until one is reported, and return the other names reported so far.
 
-        By then, on an `ORDERED` master, so is all before it that ever will be.
+        On an `ORDERED` master, every earlier event has arrived by then.
         """
         markers = set()
 
-        def has_arrived():
+        def is_delivered():
             markers.add(name := f"marker-{uuid.uuid4().hex}")
             (self._folder / name).touch()
             return not markers.isdisjoint(self._all())
 
-        wait_for(has_arrived, "a new file to be reported", interval=0.2)
+        wait_for(is_delivered, "a new file to be reported", interval=0.2)
         return self.names()

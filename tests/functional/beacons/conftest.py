@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.beacons import PatientTicker
+from tests.support.beacons import SynchronousTicker
 
 
 @pytest.fixture
@@ -14,13 +14,13 @@ def watched(scratch):
 
 @pytest.fixture
 def ticker(scratch):
-    """Makes a `PatientTicker`, with the ``beacons`` part on unless the test says otherwise."""
+    """Makes a `SynchronousTicker`, with the ``beacons`` part on unless the test says otherwise."""
     with contextlib.ExitStack() as stack:
         made = []
 
         def make(beacons, **config):
             config.setdefault("hotpath", ["beacons"])
-            made.append(PatientTicker(scratch / f"minion{len(made)}", beacons, **config))
+            made.append(SynchronousTicker(scratch / f"minion{len(made)}", beacons, **config))
             return stack.enter_context(made[-1])
 
         yield make

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import salt.payload
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 from tests.support.beacons import (
-    PATIENCE,
+    TICK_TIMEOUT,
     Ticker,
-    await_watchers,
     deep_directory,
     inotify_descriptors,
     state_run,
+    wait_for_idle_watchers,
 )
 from tests.support.waiting import wait_for
 
@@ -36,7 +36,7 @@ def names_in(ticks):
     return [Path(event["data"]["path"]).name for events in ticks for event in events]
 
 
-def test_ordinary_changes_give_stocks_events(ticker, watched):
+def test_ordinary_changes_give_the_same_events_as_stock(ticker, watched):
     mask = [
         "attrib",
         "close_write",
@@ -76,14 +76,14 @@ def _comparable(minion):
     return [repr(event).replace(minion.opts["id"], "ID") for event in minion.tick()]
 
 
-def test_a_tick_has_the_change_of_a_moment_ago_unless_it_ran_out_of_patience(ticker, watched):
+def test_a_tick_includes_the_latest_change_unless_it_times_out(ticker, watched):
     minion = ticker({"inotify": beacon(watched)})
     minion.tick()
     for name in "abcde":
         touch(watched, name)
         start = time.monotonic()
         ticks = [Ticker.tick(minion)]
-        if time.monotonic() - start >= PATIENCE:
+        if time.monotonic() - start >= TICK_TIMEOUT:
             ticks.append(minion.tick())
         assert names_in(ticks) == [name]
 
@@ -114,13 +114,13 @@ def test_an_operators_own_module_keeps_the_stock_name(ticker, scratch):
 def test_the_module_can_be_called_by_itself(ticker, watched):
     module, before = ticker({}).salt.beacons, inotify_descriptors()
     assert module["hotpath_inotify.beacon"](beacon(watched)) == []
-    await_watchers()
+    wait_for_idle_watchers()
     touch(watched, "f")
-    await_watchers()
+    wait_for_idle_watchers()
     event = {"tag": str(watched), "path": f"{watched}/f", "change": "IN_CREATE"}
     assert module["hotpath_inotify.beacon"](beacon(watched)) == [event]
     module["hotpath_inotify.close"](beacon(watched))
-    await_watchers()
+    wait_for_idle_watchers()
     assert inotify_descriptors() == before
 
 
@@ -131,7 +131,7 @@ def test_a_thousand_refreshes_leak_and_lose_nothing(ticker, watched):
     minion.tick()
     (descriptor,) = set(inotify_descriptors()) - before
     watches = Path(f"/proc/self/fdinfo/{descriptor}").read_text()
-    # This one would be found if the tree were walked again.
+    # This directory would get a watch if a refresh walked the tree again.
     (watched / "late").mkdir()
     seen = minion.changes()
     for number in range(1000):
@@ -144,7 +144,7 @@ def test_a_thousand_refreshes_leak_and_lose_nothing(ticker, watched):
     assert Path(f"/proc/self/fdinfo/{descriptor}").read_text() == watches
 
 
-def test_a_dropped_beacon_gives_its_descriptor_back(ticker, watched):
+def test_a_removed_beacon_closes_its_descriptor(ticker, watched):
     before = len(inotify_descriptors())
     minion = ticker({name: beacon(watched, {"beacon_module": "inotify"}) for name in "ab"})
     minion.tick()
@@ -178,7 +178,7 @@ def test_a_flood_arrives_in_order_and_starves_no_other_beacon(ticker, watched, s
     names = [str(number) for number in range(100_000)]
     for start in range(0, len(names), 10_000):
         touch(watched, *names[start : start + 10_000])
-        await_watchers()  # Or a thread that gets no CPU lets the kernel's queue overflow.
+        wait_for_idle_watchers()  # Or the kernel's queue overflows on a busy machine.
     touch(scratch / "calm", "calm")
     ticks = minion.drain()
     assert "calm" in names_in(ticks[:1])
@@ -187,14 +187,14 @@ def test_a_flood_arrives_in_order_and_starves_no_other_beacon(ticker, watched, s
     assert 120 * 1024 < min(sizes[:-1]) <= max(sizes) <= 128 * 1024
 
 
-def test_past_the_bound_one_overflow_comes_and_then_what_was_missed(ticker, watched, caplog):
+def test_a_full_backlog_gives_one_overflow_and_then_the_missed_changes(ticker, watched, caplog):
     minion = ticker({"inotify": beacon(watched)}, hotpath_inotify_backlog=100)
     minion.tick()
     names = [str(number) for number in range(500)]
     touch(watched, *names)
     events = [event["data"] for events in minion.drain() for event in events]
-    assert [it["path"] for it in events if it["change"] == "IN_Q_OVERFLOW"] == [str(watched)]
-    assert sorted(Path(it["path"]).name for it in events) == sorted([*names, "watched"])
+    assert [data["path"] for data in events if data["change"] == "IN_Q_OVERFLOW"] == [str(watched)]
+    assert sorted(Path(data["path"]).name for data in events) == sorted([*names, "watched"])
     assert caplog.text.count("hotpath_inotify_backlog") == 1
 
 
@@ -209,7 +209,7 @@ def test_the_bound_holds_while_a_large_flat_directory_is_reported(ticker, watche
 
     def has_seen_all():
         seen.extend(filter(str.isdigit, names_in([minion.tick()])))
-        assert roster.of(minion.opts).members["inotify"].describe()["backlog"] <= 100
+        assert registry.for_minion(minion.opts).running["inotify"].describe()["backlog"] <= 100
         return len(seen) >= len(names)
 
     wait_for(has_seen_all, "every file", interval=0)
@@ -236,7 +236,7 @@ def test_a_very_long_path_is_reported_whole(ticker, watched, caplog, length, is_
     assert warning in caplog.text
 
 
-def test_a_path_that_is_longer_than_a_tick_is_an_overflow(ticker, watched, caplog):
+def test_a_path_that_is_too_long_for_a_batch_is_an_overflow(ticker, watched, caplog):
     for name in ("outer", "inner"):
         (watched / name).mkdir()
     minion = ticker({"inotify": beacon(watched, recurse=True, auto_add=True, exclude=["*-dir"])})
@@ -252,13 +252,13 @@ def test_a_path_that_is_longer_than_a_tick_is_an_overflow(ticker, watched, caplo
     overflow, later = (event["data"] for events in ticks for event in events)
     assert (overflow["change"], later["path"]) == ("IN_Q_OVERFLOW", str(watched / "later"))
     assert Path(overflow["path"]).is_relative_to(watched / "outer")
-    assert roster.of(minion.opts).members["inotify"].describe()["overflows"] == 1
+    assert registry.for_minion(minion.opts).running["inotify"].describe()["overflows"] == 1
     assert "sends IN_Q_OVERFLOW in their place" in caplog.text
     assert "bytes) and keeps trying: File name too long" in caplog.text
     assert len(caplog.text) < 10_000
 
 
-def test_a_large_event_gets_its_turn_beside_a_flood(ticker, watched, scratch):
+def test_a_flood_does_not_starve_another_beacons_large_event(ticker, watched, scratch):
     (scratch / "flood").mkdir()
     module = {"beacon_module": "inotify"}
     large = beacon(watched, module, auto_add=True, exclude=["*-dir"])

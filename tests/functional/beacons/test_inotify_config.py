@@ -1,4 +1,4 @@
-"""Config as people write it works, or is refused with the reason."""
+"""The inotify beacon's config: common spellings work, and errors are reported with the reason."""
 
 import fnmatch
 import os
@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 
 PREFIX = "Configuration for inotify beacon "
 
@@ -21,7 +21,7 @@ def validator(ticker, **config):
     return ticker({}, **config).salt.beacons["inotify.validate"]
 
 
-def test_what_stock_refuses_is_refused_in_its_words(ticker):
+def test_invalid_configs_get_the_same_message_as_from_stock(ticker):
     stock, ours = validator(ticker, hotpath=False), validator(ticker)
     for config in [
         {},
@@ -43,7 +43,7 @@ def test_what_stock_refuses_is_refused_in_its_words(ticker):
     assert ours(files("/etc", mask=["modify"])) == stock(files("/etc", mask=["modify"]))
 
 
-ODD_PATHS = [
+UNUSABLE_PATHS = [
     ("w/", {}, '"w/", which is not absolute'),
     ("~/notes", {}, '"~/notes", which is not absolute'),
     (404, {}, '"404", which is not absolute'),
@@ -57,9 +57,9 @@ ODD_PATHS = [
 ]
 
 
-def test_a_fault_that_stock_misses_is_named_if_no_path_is_left(ticker):
+def test_an_error_that_stock_misses_is_named_if_no_path_is_left(ticker):
     validate = validator(ticker)
-    for path, options, named in [*ODD_PATHS, ("/etc", {"mask": "changed"}, "option changed.")]:
+    for path, options, named in [*UNUSABLE_PATHS, ("/etc", {"mask": "changed"}, "option changed.")]:
         is_valid, message = validate([{"files": {path: options}}])
         assert not is_valid
         assert message.startswith(PREFIX)
@@ -67,8 +67,8 @@ def test_a_fault_that_stock_misses_is_named_if_no_path_is_left(ticker):
 
 
 @pytest.mark.parametrize("hotpath", [False, True])
-def test_an_odd_path_leaves_the_others_watched(ticker, watched, caplog, hotpath):
-    paths = {path: {"mask": ["create"], **options} for path, options, _ in ODD_PATHS}
+def test_an_unusable_path_leaves_the_others_watched(ticker, watched, caplog, hotpath):
+    paths = {path: {"mask": ["create"], **options} for path, options, _ in UNUSABLE_PATHS}
     paths[str(watched)] = {"mask": ["create"]}
     minion = ticker({"inotify": [{"files": paths}]}, hotpath=hotpath and ["beacons"])
     minion.tick()
@@ -77,12 +77,16 @@ def test_an_odd_path_leaves_the_others_watched(ticker, watched, caplog, hotpath)
     if hotpath:
         minion.refresh()
         minion.tick()
-        errors = [it.getMessage() for it in caplog.records if "skips" in it.getMessage()]
-        assert len(errors) == len(ODD_PATHS)
-        for error, (path, _, named) in zip(errors, ODD_PATHS):
+        errors = [
+            record.getMessage() for record in caplog.records if "skips" in record.getMessage()
+        ]
+        assert len(errors) == len(UNUSABLE_PATHS)
+        for error, (path, _, named) in zip(errors, UNUSABLE_PATHS):
             assert f"'inotify' skips the path {repr(str(path))[:50]}" in error
             assert named in error
-        assert roster.of(minion.opts).members["inotify"].describe()["paths"] == [str(watched)]
+        assert registry.for_minion(minion.opts).running["inotify"].describe()["paths"] == [
+            str(watched)
+        ]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,7 @@ def test_an_odd_path_leaves_the_others_watched(ticker, watched, caplog, hotpath)
         ("", {"exclude": "*.swp"}),
     ],
 )
-def test_it_works_as_typed(ticker, watched, suffix, options):
+def test_common_spellings_of_paths_and_options_work(ticker, watched, suffix, options):
     minion = ticker({"inotify": files(f"{watched}{suffix}", **options)})
     minion.tick()
     (watched / "site.conf").write_text("x")
@@ -123,7 +127,7 @@ def test_settings_may_share_one_list_item(ticker, watched, module, together):
         "disable_during_state_run": True,
     }
     shared = {key: settings.pop(key) for key in together.split()}
-    minion = ticker({"named": [shared, *({key: it} for key, it in settings.items())]})
+    minion = ticker({"named": [shared, *({key: value} for key, value in settings.items())]})
     minion.tick()
     for name in "ab":
         (watched / name).touch()
@@ -181,16 +185,16 @@ NAMES = [
 )
 def test_a_regex_excludes_what_python_finds(ticker, watched, pattern):
     kept = [name for name in NAMES if not re.search(pattern, str(watched / name))]
-    assert created_despite(ticker, watched, {pattern: {"regex": True}}) == kept != NAMES
+    assert reported_with_exclude(ticker, watched, {pattern: {"regex": True}}) == kept != NAMES
 
 
 @pytest.mark.parametrize("pattern", ["*.swp", "*/?~", "*/a[!.]?", "*[[]1]", "*/a[1*", "*{x}"])
 def test_a_wildcard_excludes_what_python_matches(ticker, watched, pattern):
     kept = [name for name in NAMES if not fnmatch.fnmatch(str(watched / name), pattern)]
-    assert created_despite(ticker, watched, pattern) == kept != NAMES
+    assert reported_with_exclude(ticker, watched, pattern) == kept != NAMES
 
 
-def created_despite(ticker, watched, exclude):
+def reported_with_exclude(ticker, watched, exclude):
     minion = ticker({"inotify": files(watched, mask=["create"], exclude=[exclude])})
     minion.tick()
     for name in NAMES:
@@ -207,7 +211,7 @@ def test_a_name_that_is_not_utf8_is_escaped_as_the_manual_says(ticker, watched):
 
     def restore(path):
         return re.sub(
-            rb"\\x(5c|[89a-f][0-9a-f])", lambda it: bytes([int(it[1], 16)]), path.encode()
+            rb"\\x(5c|[89a-f][0-9a-f])", lambda match: bytes([int(match[1], 16)]), path.encode()
         )
 
     assert [restore(name) for _, name in minion.changes()] == names
@@ -224,7 +228,7 @@ def test_a_bad_new_config_leaves_the_last_one_watching(ticker, watched):
     assert minion.changes() == [("IN_CREATE", "f")]
 
 
-FROM_THE_FIELD = """
+REAL_WORLD_CONFIG = """
 inotify:
   - files: {ROOT/shadow: {mask: [modify]}}
   - interval: 300
@@ -239,11 +243,11 @@ file_renew:
 """
 
 
-def test_a_config_from_the_field_sees_what_sed_replaces(ticker, watched):
+def test_a_real_world_config_reports_the_files_that_sed_replaces(ticker, watched):
     paths = [watched / name for name in ("shadow", "a", "b")]
     for path in paths:
         path.write_text("0")
-    minion = ticker(yaml.safe_load(FROM_THE_FIELD.replace("ROOT", str(watched))))
+    minion = ticker(yaml.safe_load(REAL_WORLD_CONFIG.replace("ROOT", str(watched))))
     minion.tick()
     for _ in range(2):
         subprocess.run(["sed", "-i", "s/^/1/", *paths], check=True)
@@ -266,14 +270,14 @@ def test_quoted_values_of_salts_own_settings_mean_what_they_say(ticker, watched)
     minion.tick()
     for name in "ab":
         (watched / name).touch()
-        assert [it for _ in range(3) for it in minion.changes()] == [("IN_CREATE", name)]
+        assert [change for _ in range(3) for change in minion.changes()] == [("IN_CREATE", name)]
 
 
 @pytest.mark.parametrize(
     ("setting", "named"),
     [({"interval": "5s"}, "interval '5s'"), ({"run_once": "maybe"}, "run_once set to 'maybe'")],
 )
-def test_a_senseless_value_of_salts_own_settings_is_named(ticker, scratch, setting, named):
+def test_an_invalid_value_of_salts_own_settings_is_named(ticker, scratch, setting, named):
     config = [*files(scratch), setting]
     assert named in validator(ticker)(config)[1]
     minion = ticker({"inotify": config})

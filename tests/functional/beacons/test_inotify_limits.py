@@ -1,4 +1,7 @@
-"""When the kernel says no. Each scene runs in a user namespace, which has limits of its own."""
+"""The inotify beacon at the kernel's limits, and on paths that it may not read.
+
+Each scenario runs in a user namespace, which has its own inotify limits.
+"""
 
 import json
 import logging
@@ -9,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 from saltext.hotpath._core import daemon
 from saltext.hotpath._monitoring import doctor, report
-from tests.support.beacons import PatientTicker
+from tests.support.beacons import SynchronousTicker
 from tests.support.waiting import wait_for
 
 
@@ -22,12 +25,12 @@ def set_limit(name, value):
 
 def start(root, path):
     files = {str(path): {"mask": ["create"], "recurse": True}}
-    minion = PatientTicker(root / "minion", {"inotify": [{"files": files}]}, hotpath=True)
+    minion = SynchronousTicker(root / "minion", {"inotify": [{"files": files}]}, hotpath=True)
     minion.tick()
     return minion
 
 
-def names(minion):
+def reported_names(minion):
     return sorted(name for _ in range(3) for _, name in minion.changes())
 
 
@@ -39,9 +42,9 @@ def out_of_watches(root):
     minion = start(root, root / "w")
     for folder in folders:
         (folder / "f").touch()
-    at_the_limit = names(minion)
+    at_the_limit = reported_names(minion)
     set_limit("max_inotify_watches", 1000)
-    return [len(at_the_limit), len(names(minion))]
+    return [len(at_the_limit), len(reported_names(minion))]
 
 
 def seen_by_the_doctor(root):
@@ -50,21 +53,21 @@ def seen_by_the_doctor(root):
     set_limit("max_inotify_watches", 20)
     minion = start(root, root / "w")
     with daemon.running("minion", minion.opts):
-        roster.of(minion.opts).publish(minion.opts)
+        registry.for_minion(minion.opts).publish(minion.opts)
         beacon = report.status(minion.opts)["beacons"]["inotify"]
         found = doctor.examine(minion.opts, {})["findings"]
-    serious = [it["check"] for it in found if it["severity"] == "serious"]
+    serious = [finding["check"] for finding in found if finding["severity"] == "serious"]
     return [beacon["watches"], beacon["watch_limit"], serious]
 
 
 def out_of_instances(root):
     set_limit("max_inotify_instances", 0)
     minion = start(root, root / "f")
-    at_the_limit = names(minion)
+    at_the_limit = reported_names(minion)
     set_limit("max_inotify_instances", 1)
     minion.tick()
     (root / "f").touch()
-    return [at_the_limit, names(minion)]
+    return [at_the_limit, reported_names(minion)]
 
 
 def unreadable(root):
@@ -74,12 +77,12 @@ def unreadable(root):
     minion = start(root, root / "w")
     (root / "w" / "open" / "seen").touch()
     (root / "w" / "shut\n" / "hidden").touch()
-    while_shut = names(minion)
+    while_unreadable = reported_names(minion)
     (root / "w" / "shut\n").chmod(0o700)
-    return [while_shut, names(minion)]
+    return [while_unreadable, reported_names(minion)]
 
 
-def write_with_a_later_stamp(path):
+def write_with_a_later_ctime(path):
     now = time.time()
     wait_for(lambda: path.write_text("x") and path.stat().st_ctime > now, "the clock to move")
 
@@ -88,19 +91,21 @@ def unreadable_parent_and_file(root):
     (root / "p").mkdir(0o300)
     file, backup = root / "p" / "f", root / "p" / "f~"
     file.touch()
-    minion = PatientTicker(root / "minion", {"inotify": [{"files": {str(file): {}}}]}, hotpath=True)
+    minion = SynchronousTicker(
+        root / "minion", {"inotify": [{"files": {str(file): {}}}]}, hotpath=True
+    )
     minion.tick()
     file.rename(backup)
     file.touch(0o200)
-    seen = [names(minion)]
+    seen = [reported_names(minion)]
     for path in (backup, file):
-        write_with_a_later_stamp(path)
-        seen.append(names(minion))
+        write_with_a_later_ctime(path)
+        seen.append(reported_names(minion))
     return seen
 
 
 @pytest.mark.parametrize(
-    ("scene", "outcome", "warning"),
+    ("scenario", "outcome", "warning"),
     [
         (out_of_watches, [10, 20], "fs.inotify.max_user_watches"),
         (seen_by_the_doctor, [20, 20, ["beacon_unwatched", "inotify_limit"]], "max_user_watches"),
@@ -109,10 +114,12 @@ def unreadable_parent_and_file(root):
         (unreadable_parent_and_file, [["f", "f"], [], ["f"]], 'p/f" and keeps trying'),
     ],
 )
-def test_it_keeps_what_works_says_so_once_and_retries(scratch, scene, outcome, warning):
-    # A process that is not root in its namespace has no way past a file's mode.
-    user = "--map-user=1" if "unreadable" in scene.__name__ else "--map-root-user"
-    command = ["unshare", user, sys.executable, "-m", __name__, scene.__name__, scratch]
+def test_the_beacon_keeps_its_other_watches_warns_once_and_retries(
+    scratch, scenario, outcome, warning
+):
+    # Root in the namespace could read any file, whatever its mode.
+    user = "--map-user=1" if "unreadable" in scenario.__name__ else "--map-root-user"
+    command = ["unshare", user, sys.executable, "-m", __name__, scenario.__name__, scratch]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == outcome
@@ -120,6 +127,6 @@ def test_it_keeps_what_works_says_so_once_and_retries(scratch, scene, outcome, w
 
 
 if __name__ == "__main__":
-    scene, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+    scenario, folder = globals()[sys.argv[1]], Path(sys.argv[2])
     logging.getLogger("saltext").addHandler(logging.FileHandler(folder / "log"))
-    print(json.dumps(scene(folder)))
+    print(json.dumps(scenario(folder)))

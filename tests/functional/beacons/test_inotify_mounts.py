@@ -1,4 +1,4 @@
-"""Volumes come and go under the beacon. The scenes share one process, in a mount namespace."""
+"""Mounts and unmounts around watched paths. The scenarios share one process and mount namespace."""
 
 import os
 import subprocess
@@ -6,7 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.beacons import PatientTicker, Ticker, await_watchers, exchange, state_run
+from tests.support.beacons import (
+    SynchronousTicker,
+    Ticker,
+    exchange,
+    state_run,
+    wait_for_idle_watchers,
+)
 from tests.support.waiting import wait_for
 
 CLOCK_REALTIME_COARSE = 5
@@ -29,10 +35,14 @@ def make(root, names):
 
 
 def changes(minion):
-    """Tick at a time that is later than the stamp of every file so far."""
+    """Tick, once the coarse clock has passed the timestamp of every file so far."""
     now = time.time()
     wait_for(lambda: time.clock_gettime(CLOCK_REALTIME_COARSE) > now, "the clock", interval=0.001)
-    return [it for it in minion.changes() if not it[0].startswith(("IN_IGNORED", "IN_UNMOUNT"))]
+    return [
+        change
+        for change in minion.changes()
+        if not change[0].startswith(("IN_IGNORED", "IN_UNMOUNT"))
+    ]
 
 
 def expect(minion, *expected):
@@ -40,7 +50,7 @@ def expect(minion, *expected):
     assert seen == list(expected), seen
 
 
-def start(root, path, *settings, kind=PatientTicker):
+def start(root, path, *settings, kind=SynchronousTicker):
     files = {str(root / path): {"mask": ["create", "delete"], "recurse": True}}
     minion = kind(root / "minion", {"inotify": [{"files": files}, *settings]}, hotpath=["beacons"])
     changes(minion)
@@ -66,7 +76,7 @@ def mounted_late_and_again(root):
 
 
 def mounted_on_the_path(root):
-    """The end of a bind mount is one that inotify does not tell of."""
+    """inotify sends no event when a bind mount is unmounted."""
     make(root, "data/ volume/sub/old")
     with start(root, "data") as minion:
         mount(root / "data", root / "volume")
@@ -120,30 +130,30 @@ def mounted_inside_itself(root):
         for number, folder in enumerate(folders):
             (folder / str(number)).touch()
         probes = [path for path in top.rglob("*") if path.is_file()]
-        assert sorted(Path(it["data"]["path"]) for it in minion.tick()) == sorted(probes)
+        assert sorted(Path(event["data"]["path"]) for event in minion.tick()) == sorted(probes)
 
 
 def mounted_elsewhere(root):
     make(root, "data/sub/ other/")
     files = {str(root / "data"): {"mask": ["create", "modify"], "recurse": True}}
     with start(root, "data", {"files": files}) as minion:
-        # Another beacon's listings would be hidden from this one, so stock is the witness.
+        # Our beacons hide each other's listings, so stock's beacon must be the observer.
         files = {str(root / "data"): {"mask": ["open"], "recurse": True}}
-        witness = Ticker(root / "stock", {"inotify": [{"files": files}]}, hotpath=False)
-        witness.tick()
-        witness.drain()
+        observer = Ticker(root / "stock", {"inotify": [{"files": files}]}, hotpath=False)
+        observer.tick()
+        observer.drain()
         (root / "data/sub/f").write_text("x")
-        await_watchers()
+        wait_for_idle_watchers()
         mount(root / "other")
         expect(minion, ("IN_CREATE", "f"), ("IN_MODIFY", "f"))
-        assert witness.changes() == [("IN_OPEN", "f")]
+        assert observer.changes() == [("IN_OPEN", "f")]
 
 
 def mounted_by_a_state_run(root):
     make(root, "data/")
     with start(root, "data/app", {"disable_during_state_run": True}) as minion:
         with state_run(minion):
-            await_watchers()
+            wait_for_idle_watchers()
             mount(root / "data")
             make(root, "data/app/f")
         expect(minion)
@@ -151,15 +161,15 @@ def mounted_by_a_state_run(root):
 
 
 def forked(root):
-    def holds_the_table():
-        return any(it.resolve().name == "mountinfo" for it in Path("/proc/self/fd").iterdir())
+    def has_mountinfo_open():
+        return any(link.resolve().name == "mountinfo" for link in Path("/proc/self/fd").iterdir())
 
     with start(root, "data"):
-        assert holds_the_table()
+        assert has_mountinfo_open()
         if (child := os.fork()) == 0:
-            os._exit(holds_the_table())
+            os._exit(has_mountinfo_open())
         assert os.waitpid(child, 0)[1] == 0
-    assert not holds_the_table()
+    assert not has_mountinfo_open()
 
 
 def without_proc(root):
@@ -172,7 +182,7 @@ def without_proc(root):
     wait_for(lambda: ("IN_CREATE", "f") in minion.changes(), "the file")
 
 
-SCENES = [
+SCENARIOS = [
     mounted_late_and_again,
     mounted_on_the_path,
     mounted_inside_a_linked_tree,
@@ -192,5 +202,5 @@ def test_a_path_is_watched_on_whatever_volume_it_is_now(scratch):
 
 
 if __name__ == "__main__":
-    for scene in SCENES:
-        scene(Path(sys.argv[1], scene.__name__))
+    for scenario in SCENARIOS:
+        scenario(Path(sys.argv[1], scenario.__name__))

@@ -1,4 +1,4 @@
-"""A mount hangs under the beacon: a FUSE file system, in a namespace, that nothing serves."""
+"""A watched mount hangs: it is a FUSE file system with no server, in a mount namespace."""
 
 import ctypes
 import logging
@@ -8,10 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 from saltext.hotpath._core import daemon
 from saltext.hotpath._monitoring import doctor, metrics, report
-from tests.support.beacons import PATIENCE, Ticker, await_watchers
+from tests.support.beacons import TICK_TIMEOUT, Ticker, wait_for_idle_watchers
 from tests.support.waiting import wait_for
 
 
@@ -26,13 +26,15 @@ def mount_that_hangs(point):
 
 
 def beacon(*paths):
-    # With `open`, each beacon must know of the others' listings, and so of one that hangs.
+    # With `open` in the mask, each beacon tracks the others' listings, including one that hangs.
     files = {str(path): {"mask": ["create", "open"], "auto_add": True} for path in paths}
     return [{"files": files}, {"beacon_module": "inotify"}]
 
 
-def play(root):
-    hung, waits, mended, calm = folders = [root / it for it in ("hung", "waits", "mended", "calm")]
+def run_scenario(root):
+    hung, waits, mended, calm = folders = [
+        root / name for name in ("hung", "waits", "mended", "calm")
+    ]
     for folder in folders:
         folder.mkdir()
     beacons = {"waits": beacon(waits, hung), "mended": beacon(mended, hung), "calm": beacon(calm)}
@@ -41,22 +43,22 @@ def play(root):
 
     def tick():
         seen.extend(minion.changes())
-        roster.of(minion.opts).publish(minion.opts)
+        registry.for_minion(minion.opts).publish(minion.opts)
         return report.status(minion.opts)["beacons"]
 
     def stalled():
-        return [name for name, it in tick().items() if it["stalled"]]
+        return [name for name, status in tick().items() if status["stalled"]]
 
     def findings():
         found = doctor.examine(minion.opts, {})["findings"]
-        return {it["check"]: it["severity"] for it in found}
+        return {finding["check"]: finding["severity"] for finding in found}
 
-    def await_event(*event):
+    def wait_for_event(*event):
         wait_for(lambda: tick() and event in seen, f"the event {event}")
 
     with daemon.running("minion", minion.opts):
         tick()
-        await_watchers()
+        wait_for_idle_watchers()
         device = mount_that_hangs(hung)
         wait_for(lambda: len(stalled()) == 2, "the stalls", interval=0.5)
         assert findings()["beacon_stalled"] == "serious"
@@ -67,26 +69,26 @@ def play(root):
         def is_quick():
             start = time.monotonic()
             minion.tick()
-            return time.monotonic() - start < PATIENCE
+            return time.monotonic() - start < TICK_TIMEOUT
 
         wait_for(is_quick, "a tick that does not wait for the stalled threads")
         (calm / "new").mkdir()
         os.mknod(calm / "new" / "elsewhere")
-        await_event("IN_CREATE", "elsewhere")
+        wait_for_event("IN_CREATE", "elsewhere")
 
         minion.opts["beacons"]["mended"] = beacon(mended)
-        await_event("IN_Q_OVERFLOW", "mended")
+        wait_for_event("IN_Q_OVERFLOW", "mended")
         assert stalled() == ["waits"]
         assert findings()["beacon_restarted"] == "warning"
 
         os.mknod(waits / "meanwhile")
         os.close(device)
-        await_event("IN_CREATE", "meanwhile")
+        wait_for_event("IN_CREATE", "meanwhile")
         wait_for(lambda: not stalled(), "the stall to end")
         assert "beacon_stalled" not in findings()
 
 
-def test_a_stalled_thread_is_logged_and_shown_and_holds_up_nothing_else(scratch):
+def test_a_stalled_thread_is_logged_and_shown_and_blocks_nothing_else(scratch):
     command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", __name__, scratch]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -97,4 +99,4 @@ def test_a_stalled_thread_is_logged_and_shown_and_holds_up_nothing_else(scratch)
 
 if __name__ == "__main__":
     logging.getLogger("saltext").addHandler(logging.FileHandler(Path(sys.argv[1], "log")))
-    play(Path(sys.argv[1]))
+    run_scenario(Path(sys.argv[1]))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 from tests.support.waiting import wait_for
 
 
@@ -25,7 +25,7 @@ def watch(ticker, services):
 
 def states(minion):
     events = [event["data"] for event in minion.tick()]
-    return [(it["service_name"], it[it["service_name"]]["running"]) for it in events]
+    return [(data["service_name"], data[data["service_name"]]["running"]) for data in events]
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def states(minion):
         {"uncleanshutdown": "/no/such/file"},
     ],
 )
-def test_the_events_are_stocks(watch, services, options):
-    # Stock keeps its state in the module, which one name for each test sets apart.
+def test_the_events_are_the_same_as_from_stock(watch, services, options):
+    # Stock keeps its state in a module global, so each test needs its own service name.
     name = f"web {options}"
     stock, ours = (watch({name: dict(options)}, hotpath=on) for on in (False, True))
     for services[name] in (True, True, False, False, True):
@@ -55,7 +55,7 @@ def test_settings_may_share_one_list_item(ticker):
     assert [states(minion) for _ in range(3)] == [[], [("web", True)], [("web", True)]]
 
 
-def test_what_stock_refuses_is_refused_in_its_words(watch):
+def test_invalid_configs_get_the_same_message_as_from_stock(watch):
     stock, ours = (watch({}, hotpath=on).salt.beacons["service.validate"] for on in (False, True))
     for config in [{}, [{}], [{"services": ["web"]}], [{"services": {"web": None}}]]:
         assert not stock(config)[0]
@@ -74,7 +74,7 @@ def test_only_stock_fires_again_after_a_refresh(watch, hotpath, again):
     assert states(minion) == again
 
 
-def test_leaving_the_config_for_a_while_is_no_start(watch):
+def test_a_beacon_that_returns_to_the_config_does_not_fire_again(watch):
     minion = watch({"web": {"onchangeonly": True}})
     assert states(minion) == [("web", True)]
     beacons, minion.opts["beacons"] = minion.opts["beacons"], {}
@@ -123,11 +123,11 @@ def test_more_events_than_a_tick_holds_all_arrive(watch, services):
     assert [event["data"]["service_name"] for events in ticks for event in events] == list(services)
 
 
-def test_a_wildcard_that_matches_more_than_a_tick_holds_arrives_in_parts(watch, services):
+def test_a_wildcard_with_more_matches_than_a_batch_holds_is_split(watch, services):
     services["all*"] = {f"service-{number}".ljust(100, "x"): True for number in range(3000)}
     minion = watch({name: {"onchangeonly": True} for name in ("all*", "web")})
-    *parts, last = (event["data"] for events in minion.drain() for event in events)
-    matches = [item for part in parts for item in part["all*"]["running"].items()]
+    *fragments, last = (event["data"] for events in minion.drain() for event in events)
+    matches = [item for fragment in fragments for item in fragment["all*"]["running"].items()]
     assert matches == list(services["all*"].items())
     assert last["service_name"] == "web"
 
@@ -137,14 +137,14 @@ def test_an_event_that_no_tick_can_hold_is_logged_and_blocks_no_other(watch, ser
     minion = watch({"x" * 70_000: {}, "web": {}})
     assert states(minion) == [("web", True)]
     assert "too large to send" in caplog.text
-    assert roster.of(minion.opts).members["service"].describe()["overflows"] == 1
+    assert registry.for_minion(minion.opts).running["service"].describe()["overflows"] == 1
 
 
 def test_changes_wait_while_the_master_is_away_and_repeats_do_not(watch, services):
     minion = watch({"web": {"onchangeonly": True}, "db": {}})
-    uplink = roster.of(minion.opts).uplink
-    uplink.set_connected(True)
-    uplink.set_connected(False)
+    delivery = registry.for_minion(minion.opts).delivery
+    delivery.set_connected(True)
+    delivery.set_connected(False)
     assert [states(minion) for services["web"] in (True, False, True)] == [[], [], []]
-    uplink.set_connected(True)
+    delivery.set_connected(True)
     assert states(minion) == [("web", True), ("db", True), ("web", False), ("web", True)]

@@ -14,8 +14,9 @@ from tests.support.daemons import Master, Minion, Proxy, scratch_folder
 from tests.support.events import ORDERED
 from tests.support.waiting import wait_for
 
-#: By default Salt repeats a return, or on 3006.6 a batch, that the master takes 5 seconds over.
-PATIENT = {"return_retry_timer": 60, "return_retry_timer_max": 60}
+#: By default Salt resends a return, and on 3006.6 a batch, that the master has not answered in 5
+#: seconds.
+NO_EARLY_RETRIES = {"return_retry_timer": 60, "return_retry_timer_max": 60}
 
 
 def test_refreshes_make_stock_leak_handles_and_lose_events(stock_master, scratch):
@@ -26,14 +27,14 @@ def test_refreshes_make_stock_leak_handles_and_lose_events(stock_master, scratch
 
 @pytest.fixture(scope="module")
 def running_minion(stock_master):
-    config = {"hotpath": True, **PATIENT}
-    with scratch_folder() as folder, Minion(folder / "watcher", stock_master, **config) as it:
-        yield it
+    config = {"hotpath": True, **NO_EARLY_RETRIES}
+    with scratch_folder() as folder, Minion(folder / "watcher", stock_master, **config) as minion:
+        yield minion
 
 
 @pytest.fixture
 def minion(running_minion):
-    """A minion with no beacons. Each test shows that it gives their descriptors back."""
+    """A minion with no beacons. After each test, it must close their inotify descriptors."""
     yield running_minion
     running_minion.master.set_pillar(running_minion, {})
     running_minion.ask("saltutil.refresh_pillar")
@@ -43,8 +44,8 @@ def minion(running_minion):
 
 @pytest.fixture
 def reported(minion, scratch):
-    with Reported(minion.master, minion, scratch) as it:
-        yield it
+    with Reported(minion.master, minion, scratch) as files:
+        yield files
 
 
 def wait_for_descriptors(minion, count):
@@ -52,17 +53,17 @@ def wait_for_descriptors(minion, count):
     wait_for(lambda: len(inotify_descriptors(pid)) == count, f"{count} descriptors")
 
 
-def creations(folder, *settings):
+def create_beacon(folder, *settings):
     return [{"files": {str(folder): {"mask": ["create"]}}}, *settings]
 
 
 @pytest.mark.parametrize("place", ["config", "pillar"])
 def test_no_kind_of_refresh_leaks_loses_or_repeats(minion, reported, scratch, place):
     if place == "pillar":
-        minion.master.set_pillar(minion, {"beacons": {"inotify": creations(scratch)}})
+        minion.master.set_pillar(minion, {"beacons": {"inotify": create_beacon(scratch)}})
         minion.ask("saltutil.refresh_pillar")
     else:
-        assert minion.ask("beacons.add", "inotify", creations(scratch))["result"]
+        assert minion.ask("beacons.add", "inotify", create_beacon(scratch))["result"]
     reported.flush()
     descriptors = inotify_descriptors(minion.loop_pid)
 
@@ -80,8 +81,10 @@ def test_no_kind_of_refresh_leaks_loses_or_repeats(minion, reported, scratch, pl
     assert len(descriptors) == 1
 
 
-def test_status_shows_the_daemons_beacons_and_a_job_holds_none(minion, reported, scratch):
-    minion.ask("beacons.add", "inotify", creations(scratch))
+def test_status_shows_the_daemons_beacons_and_a_job_inherits_no_descriptor(
+    minion, reported, scratch
+):
+    minion.ask("beacons.add", "inotify", create_beacon(scratch))
     reported.flush()
     beacon = {"module": "inotify", "enabled": True, "paths": [str(scratch)]}
     for status in (minion.ask("hotpath.status"), minion.call("--local", "hotpath.status")):
@@ -100,7 +103,7 @@ def test_status_shows_the_daemons_beacons_and_a_job_holds_none(minion, reported,
 
 def test_a_state_run_drops_its_own_changes_and_no_others(minion, reported, scratch):
     settings = {"disable_during_state_run": True}, {"interval": 3}
-    minion.ask("beacons.add", "inotify", creations(scratch, *settings))
+    minion.ask("beacons.add", "inotify", create_beacon(scratch, *settings))
     reported.flush()
     (scratch / "before").touch()
     minion.ask("state.single", "file.touch", name=str(scratch / "during"))
@@ -113,7 +116,7 @@ def test_a_state_run_drops_its_own_changes_and_no_others(minion, reported, scrat
 def test_a_burst_of_several_ticks_arrives_in_order_while_pings_are_answered(
     minion, reported, scratch
 ):
-    minion.ask("beacons.add", "inotify", creations(scratch))
+    minion.ask("beacons.add", "inotify", create_beacon(scratch))
     names = [str(number) for number in range(2200)]
     for name in names:
         os.mknod(scratch / name)
@@ -165,7 +168,7 @@ def test_an_event_with_a_path_of_70_kb_arrives_and_so_do_later_ones(minion, repo
 def test_a_proxy_minion_keeps_its_watch_through_refreshes(stock_master, scratch):
     watched = scratch / "watched"
     watched.mkdir()
-    config = {"hotpath": True, "beacons": {"inotify": creations(watched)}, **PATIENT}
+    config = {"hotpath": True, "beacons": {"inotify": create_beacon(watched)}, **NO_EARLY_RETRIES}
     proxy = Proxy(scratch / "device", stock_master, **config)
     with proxy, Reported(stock_master, proxy, watched) as reported:
         reported.flush()
@@ -213,7 +216,7 @@ def test_only_stock_loops_from_service_event_to_highstate(reacting_master, scrat
         hotpath=hotpath,
         module_dirs=[str(modules)],
         beacons={"service": [{"services": services}]},
-        **PATIENT,
+        **NO_EARLY_RETRIES,
     )
     with reacting_master.events() as events, minion:
 
@@ -240,7 +243,7 @@ def test_changes_made_while_the_master_is_frozen_arrive_in_order(reacting_master
         scratch / "cut-off",
         reacting_master,
         hotpath=True,
-        beacons={"inotify": creations(watched)},
+        beacons={"inotify": create_beacon(watched)},
         # These make Salt 3006.6 give up on a batch quickly. Later ones always wait a minute.
         return_retry_timer=1,
         return_retry_timer_max=1,

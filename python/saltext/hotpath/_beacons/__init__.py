@@ -1,5 +1,6 @@
-"""What our beacons keep between Salt's calls.
+"""The inotify and service beacons, and the state that they keep between Salt's calls.
 
-Each refresh makes Salt load its beacon modules anew, so those hold nothing. They call in here, an
-ordinary package that lives as long as the process.
+Salt loads its beacon modules again at each refresh, so those modules (``beacons/`` and
+``stock_names/``) hold no state. They call into this ordinary package, which lives as long as the
+process. Start reading at `registry`.
 """

@@ -1,4 +1,4 @@
-"""What the inotify and service beacons have in common."""
+"""The interface that each beacon implements for the registry."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from saltext.hotpath._beacons import quoting
+from saltext.hotpath._beacons import common_settings
 from saltext.hotpath.config import Opts
 
 Event = dict[str, Any]
@@ -14,25 +14,25 @@ Settings = Mapping[str, Any]
 
 
 class InvalidConfigError(ValueError):
-    """Its text is what ``validate`` says."""
+    """A beacon's config is invalid. The message is what ``validate`` returns to Salt."""
 
 
-class Budget:
-    """How much a beacon may hand over, in serialized bytes."""
+class ByteBudget:
+    """How many bytes of serialized events a beacon may return from one `Beacon.take`."""
 
     def __init__(self, share: int, limit: int, max_event: int, overhead: int) -> None:
-        #: Stop once this much is taken.
+        #: The soft limit: stop once this much has been taken.
         self.share = share
-        #: Never take more than this.
+        #: The hard limit: never take more than this.
         self.limit = limit
-        #: The highest that `limit` ever is. A larger event would wait for ever.
+        #: The highest `limit` of any call. A larger event would block the queue for ever.
         self.max_event = max_event
-        #: What Salt's wrapping adds to each event.
+        #: The bytes that Salt's wrapping adds to each event.
         self.overhead = overhead
 
 
 def merged(config: list[Any]) -> dict[str, Any]:
-    """Return the one mapping that Salt's list of settings stands for."""
+    """Merge Salt's list of one-key mappings into a single mapping. A later key wins."""
     settings: dict[str, Any] = {}
     for item in config:
         if isinstance(item, Mapping):
@@ -41,12 +41,16 @@ def merged(config: list[Any]) -> dict[str, Any]:
 
 
 class Beacon(abc.ABC):
-    """One configured beacon. In each tick it is configured, perhaps called, and then emptied."""
+    """One configured beacon.
 
-    #: The name of the stock beacon that it replaces.
+    In each tick the registry calls `configure`, then `on_due` if the beacon's interval has passed,
+    then `end_tick`, and then `take` if the master is ready for more events.
+    """
+
+    #: The name of the stock beacon that this class replaces.
     kind: ClassVar[str]
-    #: Whether it carries on from where it was if it leaves the config and comes back.
-    outlives_its_config: ClassVar[bool] = False
+    #: Whether the beacon resumes with its old state if it leaves the config and comes back.
+    keeps_state_when_removed: ClassVar[bool] = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -56,8 +60,8 @@ class Beacon(abc.ABC):
         if not isinstance(config, list):
             return False, f"Configuration for {cls.kind} beacon must be a list."
         settings = merged(config)
-        if fault := quoting.fault(settings):
-            return False, f"Configuration for {cls.kind} beacon {fault}"
+        if problem := common_settings.find_problem(settings):
+            return False, f"Configuration for {cls.kind} beacon {problem}"
         try:
             cls.parse(settings)
         except InvalidConfigError as error:
@@ -67,29 +71,29 @@ class Beacon(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def parse(settings: Settings) -> object:
-        """Understand `settings`, or raise `InvalidConfigError`."""
+        """Parse `settings`, or raise `InvalidConfigError`."""
 
     @abc.abstractmethod
     def configure(self, settings: Settings, opts: Opts) -> None:
-        """Apply `settings`, or raise `InvalidConfigError` and keep the last ones."""
+        """Apply `settings`, or raise `InvalidConfigError` and keep the previous ones."""
 
     @abc.abstractmethod
-    def fall_due(self, functions: Mapping[str, Any]) -> None:
-        """Salt asks for events. `functions` are its execution modules."""
+    def on_due(self, functions: Mapping[str, Any]) -> None:
+        """Handle Salt's request for events. `functions` are Salt's execution modules."""
 
     @abc.abstractmethod
-    def take(self, budget: Budget) -> tuple[list[Event], int]:
-        """Return the oldest due events that fit `budget`, and their cost."""
+    def take(self, budget: ByteBudget) -> tuple[list[Event], int]:
+        """Remove the oldest due events that fit `budget`. Return them and their cost in bytes."""
 
     @abc.abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Return what ``hotpath.status`` says of it."""
+        """Return the beacon's entry in ``hotpath.status``."""
 
-    def skip_for_state_run(self) -> None:  # noqa: B027
-        """Salt would have asked for events, but for a state run."""
+    def on_skipped_for_state_run(self) -> None:  # noqa: B027
+        """Note that the beacon was due, but Salt skipped it because of a state run."""
 
-    def catch_up(self) -> None:  # noqa: B027
-        """Salt is done with it for this tick."""
+    def end_tick(self) -> None:  # noqa: B027
+        """Finish a tick, after Salt has called or skipped the beacon."""
 
     def close(self) -> None:  # noqa: B027
-        """Give back what it holds."""
+        """Release the beacon's resources."""

@@ -10,12 +10,16 @@ from typing import Any, Literal
 
 from saltext.hotpath import config
 from saltext.hotpath._beacons import inotify_config
-from saltext.hotpath._beacons.base import Beacon, Budget, Event, Settings
+from saltext.hotpath._beacons.base import Beacon, ByteBudget, Event, Settings
 
 log = logging.getLogger(__name__)
 
-#: Counts in the status, each with the key for the time when it last rose.
-_TIMES = {"overflows": "last_overflow", "limit_hits": "last_limit_hit", "restarts": "last_restart"}
+#: For each counter in the status, the key of the time when it last increased.
+_TIMESTAMP_KEYS = {
+    "overflows": "last_overflow",
+    "limit_hits": "last_limit_hit",
+    "restarts": "last_restart",
+}
 
 
 class InotifyBeacon(Beacon):
@@ -28,14 +32,14 @@ class InotifyBeacon(Beacon):
         self._watcher = Watcher()
         self._files = inotify_config.Files({}, {})
         self._applied: object = None
-        self._turn: Literal["waiting", "due", "state_run"] = "waiting"
+        self._tick_kind: Literal["waiting", "due", "state_run"] = "waiting"
         self._backlog_limit = 0
-        self._figures = self._watcher.figures()
-        self._times: dict[str, float | None] = dict.fromkeys(_TIMES.values())
+        self._stats = self._watcher.stats()
+        self._timestamps: dict[str, float | None] = dict.fromkeys(_TIMESTAMP_KEYS.values())
 
     @staticmethod
     def parse(settings: Settings) -> inotify_config.Files:
-        return inotify_config.files(settings)
+        return inotify_config.parse_files(settings)
 
     def configure(self, settings: Settings, opts: config.Opts) -> None:
         files = self.parse(settings)
@@ -46,38 +50,38 @@ class InotifyBeacon(Beacon):
         if self._applied != (files, backlog, job_folder):
             rules = list(files.rules.values())
             self._watcher.configure(rules, job_folder=job_folder, backlog=backlog)
-            for path, fault in files.skipped.items():
-                if self._files.skipped.get(path) != fault:
+            for path, problem in files.skipped.items():
+                if self._files.skipped.get(path) != problem:
                     message = "The beacon %r skips the path %.500r, because its config %s."
-                    log.error(message, self.name, path, fault)
+                    log.error(message, self.name, path, problem)
             self._files, self._applied = files, (files, backlog, job_folder)
             self._backlog_limit = backlog
 
-    def fall_due(self, functions: Mapping[str, Any]) -> None:
-        self._turn = "due"
+    def on_due(self, functions: Mapping[str, Any]) -> None:
+        self._tick_kind = "due"
 
-    def skip_for_state_run(self) -> None:
-        self._turn = "state_run"
+    def on_skipped_for_state_run(self) -> None:
+        self._tick_kind = "state_run"
 
-    def catch_up(self) -> None:
-        turn, self._turn = self._turn, "waiting"
-        for warning in self._watcher.tick(turn):
+    def end_tick(self) -> None:
+        kind, self._tick_kind = self._tick_kind, "waiting"
+        for warning in self._watcher.tick(kind):
             log.warning("The beacon %r %s", self.name, warning)
 
-    def take(self, budget: Budget) -> tuple[list[Event], int]:
+    def take(self, budget: ByteBudget) -> tuple[list[Event], int]:
         return self._watcher.take(budget.share, budget.limit, budget.max_event, budget.overhead)
 
     def describe(self) -> dict[str, Any]:
-        before, self._figures = self._figures, self._watcher.figures()
-        for count, last in _TIMES.items():
-            if self._figures[count] > before[count]:
-                self._times[last] = time.time()
+        before, self._stats = self._stats, self._watcher.stats()
+        for counter, timestamp_key in _TIMESTAMP_KEYS.items():
+            if self._stats[counter] > before[counter]:
+                self._timestamps[timestamp_key] = time.time()
         return {
             "paths": list(self._files.rules),
             "backlog_limit": self._backlog_limit,
-            **self._figures,
-            "stalled": bool(self._figures["stalled"]),
-            **self._times,
+            **self._stats,
+            "stalled": bool(self._stats["stalled"]),
+            **self._timestamps,
         }
 
     def close(self) -> None:

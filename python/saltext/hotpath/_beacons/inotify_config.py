@@ -1,4 +1,4 @@
-"""Reads the ``files`` of an inotify beacon. The messages that stock has are kept word for word."""
+"""Parses the ``files`` of an inotify beacon. Where stock has an error message, ours is the same."""
 
 from __future__ import annotations
 
@@ -17,54 +17,55 @@ from saltext.hotpath._core import log_once
 if TYPE_CHECKING:
     from saltext.hotpath._native import WatchRule
 
-#: Stock wants these in the mask, but they read like options.
+#: Stock accepts these only in the mask. We also accept them as options.
 _FLAGS = ("dont_follow", "excl_unlink", "oneshot", "onlydir")
 _OPTIONS = frozenset({"mask", "recurse", "auto_add", "exclude", "coalesce", *_FLAGS})
 
 
 class Files(NamedTuple):
-    """The paths of one beacon."""
+    """The parsed paths of one beacon."""
 
     rules: dict[str, WatchRule]
-    #: What is wrong with each path that has no rule.
+    #: The reason for each path that was skipped.
     skipped: dict[str, str]
 
 
-class _UnusableError(ValueError):
-    """A fault that stock's ``validate`` lets pass, so it must cost no other path its watch."""
+class _UnusablePathError(ValueError):
+    """An error that stock's ``validate`` accepts, so only this path may be skipped for it."""
 
 
-def _invalid(fault: str) -> InvalidConfigError:
-    return InvalidConfigError(f"Configuration for inotify beacon {fault}.")
+def _invalid(problem: str) -> InvalidConfigError:
+    return InvalidConfigError(f"Configuration for inotify beacon {problem}.")
 
 
-#: Salt validates each beacon on every tick, and comparing a config is far cheaper than reading it.
-_recent: deque[tuple[Any, bool, Files]] = deque(maxlen=256)
+#: The most recent results of `parse_files`. Salt validates each beacon in every tick, and comparing
+#: a config is far cheaper than parsing it.
+_cache: deque[tuple[Any, bool, Files]] = deque(maxlen=256)
 
 
-def files(settings: Settings) -> Files:
-    """Compile the paths of `settings`, or refuse them."""
+def parse_files(settings: Settings) -> Files:
+    """Compile a rule for each path in `settings`, or raise `InvalidConfigError`."""
     if "files" not in settings:
         raise _invalid("must include files")
     if not isinstance(settings["files"], Mapping):
         raise _invalid("invalid, files must be a dict")
     coalesce = bool(config.as_bool(settings.get("coalesce")))
-    for typed, coalescing, known in _recent:
-        if typed == settings["files"] and coalescing == coalesce:
-            return known
-    new = Files({}, {})
+    for cached_config, cached_coalesce, cached in _cache:
+        if cached_config == settings["files"] and cached_coalesce == coalesce:
+            return cached
+    parsed = Files({}, {})
     for path, options in settings["files"].items():
         try:
-            new.rules[str(path)] = _rule(path, options, coalesce)
-        except _UnusableError as error:
-            new.skipped[str(path)] = str(error)
-    if new.skipped and not new.rules:
-        raise _invalid(next(iter(new.skipped.values())))
-    _recent.appendleft((copy.deepcopy(settings["files"]), coalesce, new))
-    return new
+            parsed.rules[str(path)] = _parse_rule(path, options, coalesce)
+        except _UnusablePathError as error:
+            parsed.skipped[str(path)] = str(error)
+    if parsed.skipped and not parsed.rules:
+        raise _invalid(next(iter(parsed.skipped.values())))
+    _cache.appendleft((copy.deepcopy(settings["files"]), coalesce, parsed))
+    return parsed
 
 
-def _rule(path: object, options: object, coalesce: bool) -> WatchRule:
+def _parse_rule(path: object, options: object, coalesce: bool) -> WatchRule:
     from saltext.hotpath._native import WatchRule
 
     if not isinstance(options, Mapping):
@@ -82,26 +83,26 @@ def _rule(path: object, options: object, coalesce: bool) -> WatchRule:
     flags = [flag for flag in _FLAGS if flag in options and config.as_bool(options[flag])]
     rule = functools.partial(
         WatchRule,
-        mask=[*_mask(options.get("mask", [])), *flags],
+        mask=[*_parse_mask(options.get("mask", [])), *flags],
         recurse=options.get("recurse", False),
         auto_add=options.get("auto_add", False),
         coalesce=coalesce,
     )
     try:
-        # Only the mask can be wrong here, and for that stock refuses the whole beacon.
+        # Check the mask alone first, because for a bad mask stock refuses the whole beacon.
         rule("/", exclude=(), exclude_regex=())
     except ValueError as error:
         raise _invalid(str(error)) from None
-    plain, regexes = _excludes(options.get("exclude"))
+    plain, regexes = _parse_excludes(options.get("exclude"))
     try:
         return rule(str(path), exclude=plain, exclude_regex=regexes)
     except UnicodeError as error:
-        raise _UnusableError(f"has text that is not Unicode: {error}") from None
+        raise _UnusablePathError(f"has text that is not Unicode: {error}") from None
     except ValueError as error:
-        raise _UnusableError(str(error)) from None
+        raise _UnusablePathError(str(error)) from None
 
 
-def _mask(mask: object) -> list[str]:
+def _parse_mask(mask: object) -> list[str]:
     if isinstance(mask, str):
         return re.findall(r"[^\s,|]+", mask)
     if not isinstance(mask, list):
@@ -109,12 +110,14 @@ def _mask(mask: object) -> list[str]:
     return [str(name) for name in mask]
 
 
-def _excludes(excludes: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _parse_excludes(excludes: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the plain excludes and the regexes."""
     plain, regexes = [], []
     for exclude in excludes if isinstance(excludes, list) else [excludes]:
         if isinstance(exclude, list):
-            raise _UnusableError(f"has the exclude {exclude!r}, which is a list inside the list")
+            raise _UnusablePathError(
+                f"has the exclude {exclude!r}, which is a list inside the list"
+            )
         if not isinstance(exclude, Mapping):
             plain += [] if exclude is None else [str(exclude)]
             continue
@@ -130,15 +133,16 @@ def _excludes(excludes: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _checked_regex(pattern: str) -> str:
+    """Return `pattern` for the native module, after checking that Python can compile it."""
     try:
         re.compile(pattern)
-        # Only Python knows the names of letters.
+        # Expand the named Unicode characters, which the native regex engine does not know.
         return re.sub(
             r"\\N\{(.*?)\}|\\.",
-            lambda it: re.escape(unicodedata.lookup(it[1])) if it[1] else it[0],
+            lambda match: re.escape(unicodedata.lookup(match[1])) if match[1] else match[0],
             pattern,
         )
     except (re.error, KeyError, OverflowError, RecursionError, ValueError) as error:
-        raise _UnusableError(
+        raise _UnusablePathError(
             f"has the exclude '{pattern}', which is not a valid regex: {error}"
         ) from None

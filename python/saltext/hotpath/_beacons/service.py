@@ -1,4 +1,4 @@
-"""The service beacon: Salt gives each status, and a native `ServiceTracker` judges it."""
+"""The service beacon: polls ``service.status``, and a native `ServiceTracker` says when to fire."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 import salt.payload
 
 from saltext.hotpath import config
-from saltext.hotpath._beacons.base import Beacon, Budget, Event, InvalidConfigError, Settings
+from saltext.hotpath._beacons.base import Beacon, ByteBudget, Event, InvalidConfigError, Settings
 from saltext.hotpath._core import log_once
 
 log = logging.getLogger(__name__)
 
-_LONGEST_DELAY = 10**9
+_MAX_DELAY = 10**9
 #: How many events may wait for the master, besides one for each service.
 BACKLOG = 10_000
 
 
-class Service(NamedTuple):
+class ServiceConfig(NamedTuple):
+    """One service's options, under their names in the config."""
+
     name: str
     onchangeonly: bool
     emitatstartup: bool
@@ -34,41 +36,43 @@ class Service(NamedTuple):
 
 class ServiceBeacon(Beacon):
     kind = "service"
-    # A pillar that fails to render once must not make it fire as if the minion had started.
-    outlives_its_config = True
+    # If the pillar fails to render once, the beacon must not fire as if the minion had restarted.
+    keeps_state_when_removed = True
 
     def __init__(self, name: str) -> None:
         from saltext.hotpath._native import ServiceTracker
 
         super().__init__(name)
         self._tracker = ServiceTracker()
-        self._services: list[Service] = []
+        self._services: list[ServiceConfig] = []
         self._failing: set[str] = set()
         self._waiting: deque[Event] = deque()
-        #: The last of each service's waiting events.
+        #: The newest waiting event of each service, to drop repeats of an unchanged status.
         self._latest: dict[str, Event] = {}
-        #: What is left of an event that was too large for a tick.
-        self._parts: deque[Event] = deque()
+        #: The unsent fragments of an event that was too large for one tick.
+        self._fragments: deque[Event] = deque()
         self._overflows = 0
         self._last_overflow: float | None = None
 
     @staticmethod
-    def parse(settings: Settings) -> list[Service]:
+    def parse(settings: Settings) -> list[ServiceConfig]:
         if "services" not in settings:
             raise _invalid("requires services")
         if not isinstance(settings["services"], Mapping):
             raise InvalidConfigError(
                 "Services configuration item for service beacon must be a dictionary."
             )
-        return [_service(str(name), options) for name, options in settings["services"].items()]
+        return [
+            _parse_service(str(name), options) for name, options in settings["services"].items()
+        ]
 
     def configure(self, settings: Settings, opts: config.Opts) -> None:
         self._services = self.parse(settings)
 
-    def fall_due(self, functions: Mapping[str, Any]) -> None:
+    def on_due(self, functions: Mapping[str, Any]) -> None:
         for service in self._services:
             try:
-                running = _status(service, functions)
+                running = _query_status(service, functions)
             except Exception as error:
                 if service.name not in self._failing:
                     message = "The beacon %r cannot get the status of %r and keeps trying: %r"
@@ -78,7 +82,7 @@ class ServiceBeacon(Beacon):
                 self._failing.discard(service.name)
                 self._observe(service, running)
 
-    def _observe(self, service: Service, running: bool | dict[str, bool]) -> None:
+    def _observe(self, service: ServiceConfig, running: bool | dict[str, bool]) -> None:
         if self._tracker.observe(
             service.name,
             running,
@@ -97,7 +101,7 @@ class ServiceBeacon(Beacon):
 
     def _push(self, event: Event) -> None:
         if len(self._waiting) >= BACKLOG + len(self._services):
-            self._count_loss("drops its oldest events: too many wait")
+            self._count_loss("drops its oldest events: too many wait for the master")
             self._pop()
         self._waiting.append(event)
         self._latest[event["service_name"]] = event
@@ -113,15 +117,15 @@ class ServiceBeacon(Beacon):
             del self._latest[event["service_name"]]
         return event
 
-    def take(self, budget: Budget) -> tuple[list[Event], int]:
+    def take(self, budget: ByteBudget) -> tuple[list[Event], int]:
         events, spent = [], 0
-        while (self._parts or self._waiting) and spent < budget.share:
-            event = self._parts[0] if self._parts else self._waiting[0]
+        while (self._fragments or self._waiting) and spent < budget.share:
+            event = self._fragments[0] if self._fragments else self._waiting[0]
             cost = budget.overhead + len(salt.payload.dumps(event))
             if cost <= budget.max_event and spent + cost > budget.limit:
                 break
-            if self._parts:
-                self._parts.popleft()
+            if self._fragments:
+                self._fragments.popleft()
             else:
                 self._pop()
             if cost > budget.max_event:
@@ -132,7 +136,7 @@ class ServiceBeacon(Beacon):
         return events, spent
 
     def _split(self, event: Event) -> None:
-        """Send the services that a wildcard matched in two events."""
+        """Split an oversized event into two, each with half of the wildcard's matches."""
         name = event["service_name"]
         running = event[name]["running"]
         if not isinstance(running, dict) or len(running) < 2:
@@ -140,19 +144,19 @@ class ServiceBeacon(Beacon):
             return
         items, middle = list(running.items()), len(running) // 2
         for half in (items[middle:], items[:middle]):
-            self._parts.appendleft({**event, name: {**event[name], "running": dict(half)}})
+            self._fragments.appendleft({**event, name: {**event[name], "running": dict(half)}})
 
     def describe(self) -> dict[str, Any]:
         return {
             "services": [service.name for service in self._services],
-            "backlog": len(self._waiting) + bool(self._parts),
+            "backlog": len(self._waiting) + bool(self._fragments),
             "backlog_limit": BACKLOG + len(self._services),
             "overflows": self._overflows,
             "last_overflow": self._last_overflow,
         }
 
 
-def _status(service: Service, functions: Mapping[str, Any]) -> bool | dict[str, bool]:
+def _query_status(service: ServiceConfig, functions: Mapping[str, Any]) -> bool | dict[str, bool]:
     keywords = {} if service.sig is None else {"sig": service.sig}
     status = functions["service.status"](service.name, **keywords)
     if isinstance(status, Mapping):
@@ -161,39 +165,39 @@ def _status(service: Service, functions: Mapping[str, Any]) -> bool | dict[str, 
     return bool(status)
 
 
-def _invalid(fault: str) -> InvalidConfigError:
-    return InvalidConfigError(f"Configuration for service beacon {fault}.")
+def _invalid(problem: str) -> InvalidConfigError:
+    return InvalidConfigError(f"Configuration for service beacon {problem}.")
 
 
-def _service(name: str, options: object) -> Service:
+def _parse_service(name: str, options: object) -> ServiceConfig:
     if not isinstance(options, Mapping):
         raise _invalid("must be a list of dictionaries")
 
-    def switch(key: str) -> bool | None:
+    def boolean(key: str) -> bool | None:
         if options.get(key) is None:
             return None
-        truth = config.as_bool(options[key])
-        if truth is None:
+        value = config.as_bool(options[key])
+        if value is None:
             raise _invalid(f"has {key}: {options[key]!r} for {name!r}, which is not true or false")
-        return truth
+        return value
 
     def text(key: str) -> str | None:
         return None if options.get(key) is None else str(options[key])
 
-    return Service(
+    return ServiceConfig(
         name,
-        onchangeonly=switch("onchangeonly") is True,
-        emitatstartup=switch("emitatstartup") is not False,
-        delay=_delay(name, options.get("delay") or 0),
-        is_running_state=switch("is_running_state"),
+        onchangeonly=boolean("onchangeonly") is True,
+        emitatstartup=boolean("emitatstartup") is not False,
+        delay=_parse_delay(name, options.get("delay") or 0),
+        is_running_state=boolean("is_running_state"),
         uncleanshutdown=text("uncleanshutdown"),
         sig=text("sig"),
     )
 
 
-def _delay(name: str, value: object) -> float:
+def _parse_delay(name: str, value: object) -> float:
     try:
-        if (seconds := float(str(value))) <= _LONGEST_DELAY:
+        if (seconds := float(str(value))) <= _MAX_DELAY:
             return max(seconds, 0)
     except ValueError:
         pass

@@ -1,6 +1,6 @@
-"""``salt.minion``: what our beacons need to know that only the minion does.
+"""``salt.minion``: tells the beacon registry what only the minion knows.
 
-That is which beacons its config has now, and whether events reach the master.
+That is which beacons the config and the pillar have now, and whether events reach the master.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from saltext.hotpath._hooks._shape import require
-from saltext.hotpath._hooks.beacon_ticks import existing_roster, modules_to_serve
+from saltext.hotpath._hooks.beacon_ticks import existing_registry, modules_to_serve
 
 if TYPE_CHECKING:
-    from saltext.hotpath._beacons.uplink import Batch, Uplink
+    from saltext.hotpath._beacons.delivery import DeliveryTracker, EventBatch
 
 #: With several masters there is a minion object for each, and each sends every event.
 _minions: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -33,66 +33,69 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock_process)
     def process_beacons(self: Any, functions: Any) -> Any:
-        roster = existing_roster(self.opts)
-        ticks_before = roster.ticks if roster else 0
-        if roster:
-            _check_uplink(self, roster.uplink)
+        registry = existing_registry(self.opts)
+        ticks_before = registry.ticks if registry else 0
+        if registry:
+            _track_delivery(self, registry.delivery)
         pillar = self.opts.get("pillar")
         beacons = pillar.get("beacons") if pillar else None
-        if (roster and roster.members) or modules_to_serve(beacons, self.opts):
-            _show_pillar(functions, pillar)
+        if (registry and registry.running) or modules_to_serve(beacons, self.opts):
+            _update_loader_pillar(functions, pillar)
         events = stock_process(self, functions)
-        roster = existing_roster(self.opts)
-        if roster:
-            # Salt does not process an empty config.
-            if roster.ticks == ticks_before:
-                roster.drop_all()
-            _check_uplink(self, roster.uplink)
-            roster.publish(self.opts)
+        registry = existing_registry(self.opts)
+        if registry:
+            # Salt skips the tick if the config has no beacons, so the last one is dropped here.
+            if registry.ticks == ticks_before:
+                registry.drop_all()
+            _track_delivery(self, registry.delivery)
+            registry.publish(self.opts)
         return events
 
     module.Minion.setup_beacons = setup_beacons
     module.MinionBase.process_beacons = process_beacons
 
 
-def _show_pillar(functions: Any, pillar: Any) -> None:
-    """Older Salts read their beacons from the pillar before the last refresh."""
+def _update_loader_pillar(functions: Any, pillar: Any) -> None:
+    """Give `functions` the current pillar. Older Salts read beacons from the previous one."""
     if pillar is not None and hasattr(functions, "pack"):
         functions.pack["__pillar__"] = pillar
 
 
-def _check_uplink(minion: Any, uplink: Uplink) -> None:
-    # A minion's own reactor wants the events whether or not a master takes them.
+def _track_delivery(minion: Any, delivery: DeliveryTracker) -> None:
+    """Tell `delivery` whether the minion is connected, and hook each new request channel."""
+    # A minion's own reactor needs the events even while no master takes them.
     if minion not in _minions or minion.opts.get("reactor"):
         return
     siblings = [other for other in _minions if other.opts["id"] == minion.opts["id"]]
-    uplink.set_connected(any(other.connected for other in siblings))
+    delivery.set_connected(any(other.connected for other in siblings))
     channel = getattr(minion, "req_channel", None)
     if len(siblings) > 1:
-        uplink.stop_following()
+        delivery.stop_tracking()
     elif channel is not None and "send" not in vars(channel):
-        uplink.abandon()
-        channel.send = functools.partial(_send, uplink, channel.send)
+        delivery.fail_in_flight()
+        channel.send = functools.partial(_tracked_send, delivery, channel.send)
 
 
-def _send(uplink: Uplink, stock_send: Any, load: Any, *args: Any, **kwargs: Any) -> Any:
+def _tracked_send(
+    delivery: DeliveryTracker, stock_send: Any, load: Any, *args: Any, **kwargs: Any
+) -> Any:
     sending = stock_send(load, *args, **kwargs)
-    batch = uplink.departs(load)
+    batch = delivery.on_send(load)
     if batch is None:
         return sending
     if inspect.iscoroutine(sending):
-        return _landing(uplink, batch, sending)
+        return _await_ack(delivery, batch, sending)
     sending.add_done_callback(
-        lambda it: uplink.landed(batch, has_arrived=not it.cancelled() and not it.exception())
+        lambda sent: delivery.on_ack(batch, is_delivered=not (sent.cancelled() or sent.exception()))
     )
     return sending
 
 
-async def _landing(uplink: Uplink, batch: Batch, sending: Awaitable[Any]) -> Any:
-    has_arrived = False
+async def _await_ack(delivery: DeliveryTracker, batch: EventBatch, sending: Awaitable[Any]) -> Any:
+    is_delivered = False
     try:
         reply = await sending
-        has_arrived = True
+        is_delivered = True
         return reply
     finally:
-        uplink.landed(batch, has_arrived=has_arrived)
+        delivery.on_ack(batch, is_delivered=is_delivered)

@@ -1,4 +1,4 @@
-"""``salt.beacons.Beacon``: gives our beacons every tick, and tells them why Salt closes them."""
+"""``salt.beacons.Beacon``: runs our beacons in every tick, and tells them why Salt closes them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
 
 if TYPE_CHECKING:
-    from saltext.hotpath._beacons.roster import Roster
+    from saltext.hotpath._beacons.registry import BeaconRegistry
 
 _STOCK_NAMES = {"hotpath_inotify": "inotify", "hotpath_service": "service"}
 
@@ -29,23 +29,27 @@ def wrap(module: ModuleType) -> None:
         modules = modules_to_serve(config, self.opts)
         if modules and not parts.can_run("beacons", self.opts):
             config, modules = _with_stock_modules(config, modules), {}
-        if not modules and existing_roster(self.opts) is None:
+        if not modules and existing_registry(self.opts) is None:
             return stock_process(self, config, grains)
-        return _tick(self, config, modules, lambda meant: stock_process(self, meant, grains))
+        return _tick(self, config, modules, lambda new: stock_process(self, new, grains))
 
     module.Beacon.process = process
-    module.Beacon.add_beacon = _applying_at_once(module.Beacon.add_beacon)
-    module.Beacon.modify_beacon = _applying_at_once(module.Beacon.modify_beacon)
+    module.Beacon.add_beacon = _applied_at_once(module.Beacon.add_beacon)
+    module.Beacon.modify_beacon = _applied_at_once(module.Beacon.modify_beacon)
 
 
-def existing_roster(opts: Any) -> Roster | None:
-    """Return the minion's roster, without importing any of it where no beacon is ours."""
-    module = sys.modules.get("saltext.hotpath._beacons.roster")
-    return module.of(opts) if module else None
+def existing_registry(opts: Any) -> BeaconRegistry | None:
+    """Return the minion's registry, or None if that module is not loaded. Never import it."""
+    module = sys.modules.get("saltext.hotpath._beacons.registry")
+    return module.for_minion(opts) if module else None
 
 
-def _applying_at_once(stock: Any) -> Any:
-    """The job that changes a beacon returns before the next tick, and its caller goes on."""
+def _applied_at_once(stock: Any) -> Any:
+    """Wrap a method that changes a beacon, so that the change applies before it returns.
+
+    The job that changes a beacon returns before the next tick, and its caller may go on to change
+    the watched files.
+    """
 
     @functools.wraps(stock)
     def change(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,29 +65,30 @@ def _applying_at_once(stock: Any) -> Any:
 
 
 def _wrap_refresh(beacon_class: Any) -> None:
+    """Mark the ``close()`` calls of a refresh, so that the registry ignores them."""
     stock = require(beacon_class, "close_beacons", "self")
 
     @functools.wraps(stock)
     def close_beacons(self: Any) -> Any:
-        roster = existing_roster(self.opts)
-        if roster is None:
+        registry = existing_registry(self.opts)
+        if registry is None:
             return stock(self)
-        roster.is_refreshing = True
+        registry.is_refreshing = True
         try:
             return stock(self)
         finally:
-            roster.is_refreshing = False
+            registry.is_refreshing = False
 
     beacon_class.close_beacons = close_beacons
 
 
 def modules_to_serve(config: Any, opts: Any) -> dict[str, str]:
-    """Return the module of each beacon that may be ours."""
+    """Return the module name of each beacon in `config` that may be ours."""
     modules = {}
     for name, items in config.items() if isinstance(config, Mapping) else ():
         if not isinstance(items, list):
             continue
-        chosen = [it["beacon_module"] for it in items if _chooses_module(it)]
+        chosen = [item["beacon_module"] for item in items if _chooses_module(item)]
         module = str(chosen[-1] if chosen else name)
         if module in _STOCK_NAMES or (
             module in _STOCK_NAMES.values() and parts.is_on("beacons", opts)
@@ -97,37 +102,40 @@ def _chooses_module(item: object) -> bool:
 
 
 def _with_stock_modules(config: Any, modules: dict[str, str]) -> dict[str, Any]:
+    """Return `config` with the stock module for each of our beacons, for when we stand down."""
     stock = {
-        name: [*config[name], {"beacon_module": _STOCK_NAMES[it]}] for name, it in modules.items()
+        name: [*config[name], {"beacon_module": _STOCK_NAMES[module]}]
+        for name, module in modules.items()
     }
     return {**config, **stock}
 
 
 def _tick(beacons: Any, config: Any, modules: dict[str, str], run_stock: Any) -> Any:
-    from saltext.hotpath._beacons import roster as rosters
+    """Run one tick of the registry around `run_stock`, and return all beacons' events."""
+    from saltext.hotpath._beacons import registry as registries
     from saltext.hotpath._beacons.base import merged
-    from saltext.hotpath._beacons.quoting import as_meant
+    from saltext.hotpath._beacons.common_settings import normalized
 
     kinds = {}
     for name, module in modules.items():
         function = beacons.beacons.get(f"{module}.beacon")
-        # An operator's own module of that name has no such class.
+        # An operator's own module of the same name has no `HotpathBeacon`, and is left to Salt.
         if kind := function and function.__globals__.get("HotpathBeacon"):
             kinds[name] = kind
-    config = as_meant(config, kinds)
-    wanted = {}
+    config = normalized(config, kinds)
+    configured = {}
     for name, kind in kinds.items():
         settings = merged(config[name])
         is_enabled = bool(config.get("enabled", True) and settings.get("enabled", True))
-        wanted[name] = rosters.Wanted(kind, modules[name], settings, is_enabled)
+        configured[name] = registries.BeaconConfig(kind, modules[name], settings, is_enabled)
 
-    roster = rosters.of(beacons.opts)
-    with roster.tick(wanted, beacons.opts):
-        for name, member in roster.members.items():
-            if member.interval_count is not None:
-                beacons.interval_map.setdefault(name, member.interval_count)
+    registry = registries.for_minion(beacons.opts)
+    with registry.tick(configured, beacons.opts):
+        for name, entry in registry.running.items():
+            if entry.interval_count is not None:
+                beacons.interval_map.setdefault(name, entry.interval_count)
         others = run_stock(config)
-        for name, member in roster.members.items():
-            member.interval_count = beacons.interval_map.get(name)
-    # Salt answers None while all beacons are disabled.
-    return None if others is None else [*others, *roster.collect()]
+        for name, entry in registry.running.items():
+            entry.interval_count = beacons.interval_map.get(name)
+    # Salt returns None while all beacons are disabled.
+    return None if others is None else [*others, *registry.collect()]

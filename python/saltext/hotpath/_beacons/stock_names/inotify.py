@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 from saltext.hotpath._beacons.inotify import InotifyBeacon as HotpathBeacon
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ def validate(config: object) -> tuple[bool, str]:
 
 def beacon(config: list[Any]) -> list[dict[str, Any]]:
     """Report the changes since the last call."""
-    return roster.of(__opts__).call(HotpathBeacon, config, __opts__, __salt__)
+    return registry.for_minion(__opts__).call(HotpathBeacon, config, __opts__, __salt__)
 
 
 def close(config: list[Any]) -> None:
     """Stop watching, unless Salt is only refreshing its beacons or waiting for a state run."""
-    roster.of(__opts__).close(HotpathBeacon, config)
+    registry.for_minion(__opts__).close(HotpathBeacon, config)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from saltext.hotpath._beacons import roster
+from saltext.hotpath._beacons import registry
 from saltext.hotpath._beacons.service import ServiceBeacon as HotpathBeacon
 
 if TYPE_CHECKING:
@@ -18,5 +18,5 @@ def validate(config: object) -> tuple[bool, str]:
 
 
 def beacon(config: list[Any]) -> list[dict[str, Any]]:
-    """Look at each service, and report those that are due."""
-    return roster.of(__opts__).call(HotpathBeacon, config, __opts__, __salt__)
+    """Check each service's status, and return the events that are due."""
+    return registry.for_minion(__opts__).call(HotpathBeacon, config, __opts__, __salt__)

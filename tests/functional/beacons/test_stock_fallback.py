@@ -1,4 +1,4 @@
-"""Off means off, and a part that cannot run leaves the work to stock. Each case needs a process."""
+"""Stock's beacon runs if the part is off or cannot run. Each case needs its own process."""
 
 import json
 import subprocess
@@ -10,15 +10,15 @@ PROGRAM = """
 import json, os, pathlib, sys
 import salt.beacons
 {before}
-from tests.support.beacons import PatientTicker
+from tests.support.beacons import SynchronousTicker
 root = pathlib.Path(sys.argv[1])
 config = [{{"beacon_module": {module!r}}}, {{"files": {{str(root): {{"mask": ["create"]}}}}}}]
-minion = PatientTicker(root / "minion", {{"watch": config}}, hotpath={hotpath} and ["beacons"])
+minion = SynchronousTicker(root / "minion", {{"watch": config}}, hotpath={hotpath} and ["beacons"])
 assert "hotpath_inotify.beacon" in list(minion.salt.beacons)
 minion.tick()
 (root / "f").touch()
 assert minion.changes() == [("IN_CREATE", "f")]
-threads = [it.read_text() for it in pathlib.Path("/proc/self/task").glob("*/comm")]
+threads = [comm.read_text() for comm in pathlib.Path("/proc/self/task").glob("*/comm")]
 is_loaded = bool(sys.modules.get("saltext.hotpath._native"))
 print(json.dumps({{"ours": "hotpath-watch\\n" in threads, "loaded": is_loaded}}))
 """

@@ -38,7 +38,8 @@ PARTS = {
     *("_native", "_codec"),
     *package("_review", "verdict"),
     "_monitoring.idle",
-    *package("_beacons", "base", "inotify", "inotify_config", "quoting", "roster", "uplink"),
+    *package("_beacons", "base", "common_settings", "delivery", "registry"),
+    *package("_beacons", "inotify", "inotify_config"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }
 

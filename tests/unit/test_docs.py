@@ -109,7 +109,7 @@ def test_the_reference_has_each_setting_with_its_default_and_limit():
 
 #: Where the code has each row of the table of fixed limits.
 FIXED_LIMITS = [
-    ("python/saltext/hotpath/_beacons/uplink.py", "MOST_BYTES"),
+    ("python/saltext/hotpath/_beacons/delivery.py", "MAX_BATCH_BYTES"),
     ("python/saltext/hotpath/_beacons/service.py", "BACKLOG"),
     ("src/git/tree.rs", "MOST_ENTRIES"),
     ("src/git/tree.rs", "MOST_LINKS"),

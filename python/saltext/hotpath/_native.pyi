@@ -57,7 +57,7 @@ def _panic(message: str) -> None:
 
 @final
 class WatchRule:
-    """One path of an inotify beacon with its options. `ValueError` says what is wrong with them."""
+    """One path of an inotify beacon with its options. Invalid ones raise `ValueError`."""
 
     def __new__(
         cls,
@@ -73,7 +73,10 @@ class WatchRule:
 
 @final
 class Watcher:
-    """An inotify instance, and a thread that turns its events into a backlog. Not for children."""
+    """An inotify instance, and a thread that turns its events into a backlog.
+
+    In a forked child, every method raises `RuntimeError`.
+    """
 
     def __new__(cls) -> Watcher: ...
     def configure(
@@ -81,26 +84,31 @@ class Watcher:
     ) -> None:
         """Watch `rules`. With Salt's `job_folder`, drop the changes made during state runs."""
 
-    def tick(self, turn: Literal["waiting", "due", "state_run"]) -> list[str]:
-        """Catch up with every change so far, within a second. Return warnings for the log."""
+    def tick(self, kind: Literal["waiting", "due", "state_run"]) -> list[str]:
+        """Wait up to a second for the thread to catch up, and return the warnings to log.
+
+        `kind` is what Salt did with the beacon in this tick: nothing, asked it for events, or
+        skipped it because of a state run.
+        """
 
     def take(
         self, share: int, limit: int, max_event: int, overhead: int
     ) -> tuple[list[dict[str, Any]], int]:
-        """Return the oldest due events and their cost: about `share` bytes, and at most `limit`.
+        """Remove the oldest due events, and return them with their cost in bytes.
 
-        An event that would cost more than `max_event` is cut down, with a warning at the next tick.
+        The cost is about `share`, and at most `limit`. Each event costs its text plus `overhead`.
+        One that would cost more than `max_event` is shortened, with a warning at the next tick.
         """
 
-    def figures(self) -> dict[str, int]:
-        """Return the beacon's numbers in the status, such as ``watches``. ``stalled`` is 0 or 1."""
+    def stats(self) -> dict[str, int]:
+        """Return the counters for the status, such as ``watches``. ``stalled`` is 0 or 1."""
 
     def close(self) -> None:
-        """End the thread and give the instance back."""
+        """Stop the thread and close the inotify instance."""
 
 @final
 class ServiceTracker:
-    """What one service beacon remembers."""
+    """The last status of each service of one service beacon."""
 
     def __new__(cls) -> ServiceTracker: ...
     def observe(

@@ -10,7 +10,7 @@ from typing import Any
 
 from saltext.hotpath import config
 from saltext.hotpath._beacons.base import merged
-from saltext.hotpath._beacons.quoting import as_meant
+from saltext.hotpath._beacons.common_settings import normalized
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
@@ -47,7 +47,7 @@ def _list_items(beacon: str, items: list[Any]) -> Iterator[Finding]:
                     f"{beacon} has other settings in the list item of {key}, which stock drops.",
                     f"Give {key} a list item of its own.",
                 )
-    written, meant = merged(items), merged(as_meant({"": items}, [""])[""])
+    written, meant = merged(items), merged(normalized({"": items}, [""])[""])
     for key in (it for it in written if written[it] != meant[it]):
         # On an interval that is no number, Salt stops all of its beacons.
         if key == "interval" or not meant[key]:

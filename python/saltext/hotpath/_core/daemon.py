@@ -96,13 +96,13 @@ class Daemon:
             self.publish("daemon", self.record)
 
     def _note_change(self, part: str) -> None:
-        parts = self.record["parts"]
-        is_on = part not in parts or parts[part]["state"] == "on"
+        states = self.record["parts"]
+        is_on = part not in states or states[part]["state"] == "on"
         if is_on and (reason := parts.obstacle(part, self._opts)):
-            parts[part] = {**parts.get(part, {}), **_monitoring.not_running("stood down", reason)}
+            states[part] = {**states.get(part, {}), **_monitoring.not_running("stood down", reason)}
             self.publish(f"stood-down-{part}", {"reason": reason})
-        if (names := parts.unreviewed(part)) and names != parts[part].get("unreviewed"):
-            parts[part]["unreviewed"] = names
+        if (names := parts.unreviewed(part)) and names != states[part].get("unreviewed"):
+            states[part]["unreviewed"] = names
             self.publish(f"unreviewed-{part}", {"names": names})
 
 

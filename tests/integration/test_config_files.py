@@ -1,11 +1,11 @@
-"""A real program and a config file from Windows."""
+"""A real Salt program reads a config file that was saved on Windows, with a BOM and CRLF."""
 
 import codecs
 
 from tests.support.daemons import Minion
 
 
-def test_it_takes_effect_and_each_slip_is_logged_once(scratch):
+def test_the_config_takes_effect_and_each_mistake_is_logged_once(scratch):
     minion = Minion(scratch / "minion")
     lines = ['hotpath: "true"', "hotpath_inotify_backlog: lots", "hotpath_git_timout: 5"]
     (minion.conf / "minion.d").mkdir()

@@ -22,22 +22,23 @@ def package(name, *modules):
 #: Salts differ in what they import, so a minion may have only some of these.
 HOOKS = package(
     "_hooks",
-    *("_imports", "_seams", "_shape", "daemons", "loader_files", "codec", "payload_shape"),
-    *("beacon_changes", "beacon_minion", "beacon_names", "beacon_ticks"),
+    *("_imports", "_seams", "_shape", "loader_files", "codec", "payload_shape"),
+    *("beacon_minion", "beacon_names", "beacon_ticks"),
     *("connect_master", "request_client", "sign_in_race", "zeromq_clients"),
-    *("git_commit_saltenv", "git_fetches", "git_file_client", "git_locks"),
+    *("git_commit_saltenv", "git_file_client", "git_locks"),
     *("git_grains_sync", "git_pillar_errors", "git_provider", "git_runners"),
+    *("monitoring_beacon_config", "monitoring_daemons", "monitoring_git_fetches"),
 )
 ALWAYS = {
-    *("config", "_files"),
+    *("config", "_files", "_log_once"),
     *package("_git", "scope"),
-    *package("_core", "compat", "daemon", "log_once", "parts", "procfs", "saved_config", "store"),
-    "_monitoring",
+    *package("_core", "compat", "daemon", "parts", "procfs", "store"),
+    *package("_monitoring", "recorder"),
 }
 PARTS = {
     *("_native", "_codec"),
-    *package("_review", "verdict"),
-    "_monitoring.idle",
+    *("_review", "_hooks._review_policy"),
+    "_core.saved_config",
     *package("_beacons", "base", "inotify", "inotify_config", "quoting", "roster", "uplink"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }

@@ -1,4 +1,4 @@
-"""This Salt with some files edited, under the same version number, as a distribution makes one."""
+"""This Salt with some files patched under the same version number, as a distribution does."""
 
 import ast
 import importlib.util
@@ -6,7 +6,8 @@ import os
 import py_compile
 from pathlib import Path
 
-#: Puts the edited files ahead of Salt's. The others keep their place, and so their bytecode.
+#: Puts the edited files ahead of Salt's on its path. The unedited files stay where they are, so
+#: their cached bytecode is still used.
 _SITECUSTOMIZE = """
 import importlib, multiprocessing, os
 # As in Salt's programs. With another method, importing Salt starts a Python that runs this again.
@@ -18,13 +19,13 @@ for name in ("salt", "salt.utils"):
 
 
 class EditedSalt:
-    """The modules must be files directly in ``salt`` or ``salt.utils``."""
+    """Only a module that is a file directly in ``salt`` or ``salt.utils`` can be edited."""
 
     def __init__(self, folder):
         self.folder = Path(folder)
         (self.folder / "edited" / "utils").mkdir(parents=True)
         (self.folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        #: For a program that is to run it.
+        #: The environment in which a program runs the edited Salt.
         self.env = {"PYTHONPATH": f"{self.folder}:{os.environ['PYTHONPATH']}"}
 
     def file(self, module):
@@ -38,6 +39,7 @@ class EditedSalt:
         insert(self.file(module), name, line)
 
     def drop_source(self, module):
+        """Leave only the bytecode of `module`."""
         source = self.file(module)
         py_compile.compile(source, source.with_suffix(".pyc"), doraise=True)
         source.unlink()
@@ -52,9 +54,9 @@ def insert(path, name, line):
     """Put `line` into the function or class `name` of a file, after the docstring."""
     node = ast.parse(path.read_bytes())
     for piece in name.split("."):
-        node = next(it for it in node.body if getattr(it, "name", None) == piece)
+        node = next(child for child in node.body if getattr(child, "name", None) == piece)
     first = node.body[1 if ast.get_docstring(node) else 0]
-    number = min(it.lineno for it in [first, *getattr(first, "decorator_list", ())])
+    number = min(statement.lineno for statement in [first, *getattr(first, "decorator_list", ())])
     lines = path.read_text().split("\n")
     lines.insert(number - 1, " " * first.col_offset + line)
     path.write_text("\n".join(lines))

@@ -1,4 +1,4 @@
-"""Asks for the status, the findings and the metrics from outside a daemon, as its commands do."""
+"""Reads the status, the findings and the metrics from outside a daemon, as a command does."""
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -11,7 +11,11 @@ def status(node):
 
 def findings(opts, check, pillar=None):
     """Return the findings of one kind. Others may come and go with the machine's load."""
-    return [it for it in doctor.examine(opts, pillar or {})["findings"] if it["check"] == check]
+    return [
+        finding
+        for finding in doctor.examine(opts, pillar or {})["findings"]
+        if finding["check"] == check
+    ]
 
 
 def samples(text):

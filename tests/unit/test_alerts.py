@@ -1,11 +1,11 @@
-"""From `fire` to the courier's choice of what to send, in simulated time."""
+"""From `alerts.fire` to what the alert forwarder sends, in simulated time."""
 
 import random
 
 import pytest
 
 from saltext.hotpath._core import alerts, store
-from saltext.hotpath._monitoring.courier import QUIET_TIME, Spool
+from saltext.hotpath._monitoring.alert_forwarder import MIN_INTERVAL, AlertSpool
 
 
 class Bus:
@@ -13,7 +13,7 @@ class Bus:
         self.opts = {"__role": "master", "sock_dir": str(folder)}
         self.folder = alerts.spool(self.opts)
         self.folder.mkdir(parents=True)
-        self.spool = Spool(self.folder)
+        self.spool = AlertSpool(self.folder)
         self.is_up = True
         self.events = []
 
@@ -38,42 +38,42 @@ def bus(tmp_path):
     return Bus(tmp_path)
 
 
-def test_a_short_fault_is_told_in_order_and_a_relapse_after_the_quiet_time(bus):
+def test_alerts_are_sent_in_order_and_a_repeat_waits_for_the_rate_limit(bus):
     bus.fire("failing")
     bus.fire("recovered")
     assert bus.deliver(0) == ["failing", "recovered"]
     bus.fire("failing")
     bus.fire("failing", "another")
     assert bus.deliver(1) == ["failing"]
-    assert bus.deliver(QUIET_TIME - 1) == []
-    assert bus.deliver(QUIET_TIME) == ["failing"]
+    assert bus.deliver(MIN_INTERVAL - 1) == []
+    assert bus.deliver(MIN_INTERVAL) == ["failing"]
     assert list(bus.folder.iterdir()) == []
 
 
-def test_however_it_flaps_the_rate_holds_and_the_last_state_is_told(bus):
-    dice, latest = random.Random(1), {}
+def test_a_flapping_subject_is_rate_limited_and_its_last_state_is_sent(bus):
+    rng, latest = random.Random(1), {}
     for now in range(0, 3000, 7):
-        subject = dice.choice("ab")
-        for _ in range(dice.randrange(3)):
+        subject = rng.choice("ab")
+        for _ in range(rng.randrange(3)):
             latest[subject] = "recovered" if latest.get(subject) == "failing" else "failing"
             bus.fire(latest[subject], subject)
         bus.deliver(now)
-        told = {data["subject"]: tag for moment, tag, data in bus.events if moment == now}
-        assert told.items() <= latest.items()
-    bus.deliver(3000 + QUIET_TIME)
+        sent = {data["subject"]: tag for sent_at, tag, data in bus.events if sent_at == now}
+        assert sent.items() <= latest.items()
+    bus.deliver(3000 + MIN_INTERVAL)
     assert {data["subject"]: tag for _, tag, data in bus.events} == latest
     last = {}
     for now, tag, data in bus.events:
-        assert now - last.get((tag, data["subject"]), -QUIET_TIME) >= QUIET_TIME
+        assert now - last.get((tag, data["subject"]), -MIN_INTERVAL) >= MIN_INTERVAL
         last[tag, data["subject"]] = now
 
 
-def test_an_alert_outlasts_a_bus_that_is_down_a_new_courier_and_a_garbled_file(bus):
+def test_an_alert_survives_a_bus_outage_a_forwarder_restart_and_a_corrupt_file(bus):
     bus.fire("failing")
     (bus.folder / "garbled.json").write_text("{")
     bus.is_up = False
     assert bus.deliver(0) == []
-    bus.is_up, bus.spool = True, Spool(bus.folder)
+    bus.is_up, bus.spool = True, AlertSpool(bus.folder)
     assert bus.deliver(1) == ["failing"]
 
 
@@ -92,7 +92,7 @@ def test_an_alert_that_an_earlier_release_left_is_sent_redacted(bus):
     assert bus.events[0][2]["remote"] == "https://h/x?<redacted>"
 
 
-def test_off_a_master_or_with_no_folder_nothing_happens(bus, tmp_path):
+def test_nothing_is_written_on_a_minion_or_without_a_spool_directory(bus, tmp_path):
     alerts.fire({**bus.opts, "__role": "minion"}, "failing", "remote", {})
     alerts.fire({**bus.opts, "sock_dir": str(tmp_path / "none")}, "failing", "remote", {})
     alerts.fire({"__role": "master"}, "failing", "remote", {})

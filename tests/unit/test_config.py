@@ -9,22 +9,22 @@ import yaml
 from saltext.hotpath import config
 from tests.support.logs import warnings_of
 
-TWO = {"beacons", "git_locks"}
+TWO_PARTS = {"beacons", "git_locks"}
 
 
 @pytest.mark.parametrize(
     ("typed", "parts"),
     [
-        *[(it, set(config.PARTS)) for it in ["True", "yes", '"true"', "'On'", "1", "all"]],
-        *[(it, set()) for it in ["", "false", '"no"', "0", "[]", "{}"]],
-        ("[git_locks, beacons]", TWO),
-        ("{git-locks: yes, Beacons: 'true', codec: false}", TWO),
-        ("[git-locks, {beacons: true}]", TWO),
-        ("git_locks, beacons", TWO),
+        *[(typed, set(config.PARTS)) for typed in ["True", "yes", '"true"', "'On'", "1", "all"]],
+        *[(typed, set()) for typed in ["", "false", '"no"', "0", "[]", "{}"]],
+        ("[git_locks, beacons]", TWO_PARTS),
+        ("{git-locks: yes, Beacons: 'true', codec: false}", TWO_PARTS),
+        ("[git-locks, {beacons: true}]", TWO_PARTS),
+        ("git_locks, beacons", TWO_PARTS),
         ("git-locks", {"git_locks"}),
     ],
 )
-def test_what_people_type(typed, parts):
+def test_each_spelling_of_the_hotpath_key_is_understood(typed, parts):
     value = yaml.safe_load(typed)
     for form in (value, salt.utils.immutabletypes.freeze(value)):
         chosen = config.parse(form)
@@ -40,7 +40,7 @@ def test_what_people_type(typed, parts):
         (7, "7", set()),
     ],
 )
-def test_a_fault_is_named_once_and_the_rest_applies(caplog, value, named, parts):
+def test_a_bad_entry_is_logged_once_and_the_rest_applies(caplog, value, named, parts):
     for _ in range(2):
         assert config.choice({"hotpath": value}).parts == parts
     (error,) = warnings_of(caplog, "saltext")
@@ -60,7 +60,7 @@ def test_a_bad_number_is_named_and_the_default_applies(caplog, value):
     assert f"size is {value!r}" in caplog.text
 
 
-def test_looking_for_faults_reads_no_value_of_salts_own():
+def test_checking_the_config_reads_none_of_salts_own_values():
     read = set()
 
     class Options(dict):
@@ -68,6 +68,6 @@ def test_looking_for_faults_reads_no_value_of_salts_own():
             read.add(key)
             return super().__getitem__(key)
 
-    (fault,) = config.faults(Options(master="salt", hotpath_git_timeot=1))
-    assert "hotpath_git_timeout" in fault
+    (error,) = config.faults(Options(master="salt", hotpath_git_timeot=1))
+    assert "hotpath_git_timeout" in error
     assert read == {"hotpath_git_timeot"}

@@ -1,4 +1,4 @@
-"""Config files as people save them give the same settings, or a message that names the cause."""
+"""However an editor saves a config file, the settings are the same, or an error names the cause."""
 
 import builtins
 import codecs
@@ -9,8 +9,8 @@ from saltext.hotpath import config
 from tests.support.config_files import load
 
 
-def unusual(setting):
-    """Return a value that is not the default, as it is typed and as it is meant."""
+def non_default(setting):
+    """Return a value that is not the default: as it is typed, and as it is parsed."""
     if isinstance(setting.default, bool):
         return str(not setting.default), not setting.default
     if isinstance(setting.default, int):
@@ -18,8 +18,10 @@ def unusual(setting):
     return "/srv/a file", ("/srv/a file",) if isinstance(setting.default, tuple) else "/srv/a file"
 
 
-TYPED = {"hotpath": "true"} | {key: unusual(it)[0] for key, it in config.SETTINGS.items()}
-MEANT = {key: unusual(setting)[1] for key, setting in config.SETTINGS.items()}
+TYPED = {"hotpath": "true"} | {
+    key: non_default(setting)[0] for key, setting in config.SETTINGS.items()
+}
+PARSED = {key: non_default(setting)[1] for key, setting in config.SETTINGS.items()}
 
 
 def saved(line="{}: {}\n", start=b"", first="hotpath"):
@@ -46,16 +48,16 @@ def test_every_setting_however_it_is_saved(tmp_path, role, is_included):
         opts = load(tmp_path, role, content, is_included=is_included)
         assert config.faults(opts) == [], name
         assert config.choice(opts).parts == set(config.PARTS), name
-        assert {key: it.read(opts) for key, it in config.SETTINGS.items()} == MEANT, name
+        assert {key: setting.read(opts) for key, setting in config.SETTINGS.items()} == PARSED, name
 
 
 @pytest.mark.parametrize("line", ["hotpath: true", "gitfs_provider: hotpath"])
 def test_a_byte_order_mark_that_becomes_part_of_a_key_is_named(tmp_path, monkeypatch, line):
-    """YAML drops the mark, unless the daemon's locale has made other letters of it."""
+    """YAML drops the mark, unless the daemon's locale has decoded it as other characters."""
     monkeypatch.setattr(builtins, "__salt_system_encoding__", "latin-1")
-    (fault,) = config.faults(load(tmp_path, "minion", codecs.BOM_UTF8 + line.encode()))
-    assert "byte order mark" in fault
-    assert line.partition(":")[0] in fault
+    (error,) = config.faults(load(tmp_path, "minion", codecs.BOM_UTF8 + line.encode()))
+    assert "byte order mark" in error
+    assert line.partition(":")[0] in error
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,6 @@ def test_a_byte_order_mark_that_becomes_part_of_a_key_is_named(tmp_path, monkeyp
         ("hotpath_git_known_hosts: {a: b}", "must be a path or a list of paths. Using none."),
     ],
 )
-def test_a_slip_is_named_with_its_fix(tmp_path, text, advice):
-    (fault,) = config.faults(load(tmp_path, "master", text.encode()))
-    assert advice in fault
+def test_a_mistake_is_reported_with_its_fix(tmp_path, text, advice):
+    (error,) = config.faults(load(tmp_path, "master", text.encode()))
+    assert advice in error

@@ -1,4 +1,4 @@
-"""What a fingerprint sees and ignores, and that the shipped ones are those of this Salt."""
+"""What changes a fingerprint and what does not, and that ``reviewed.json`` covers this Salt."""
 
 import json
 from pathlib import Path
@@ -22,12 +22,12 @@ class Files(Base):
 RECORD = json.loads(Path(_review.RECORD).read_text())["modules"]
 
 
-def prints(source):
+def fingerprints(source):
     return fingerprint.of(source.encode(), ["Files.*", "LIMITS"])
 
 
 def test_every_python_gives_the_same_fingerprints():
-    assert prints(SOURCE) == {
+    assert fingerprints(SOURCE) == {
         "Files": "8a0f1461d51aaac7",
         "Files.find": "e0e6acbf775d79ab",
         "LIMITS": "c76f41b92b05a98b",
@@ -47,7 +47,7 @@ def test_every_python_gives_the_same_fingerprints():
     ],
 )
 def test_what_changes_no_behaviour_changes_no_fingerprint(old, new):
-    assert prints(SOURCE.replace(old, new)) == prints(SOURCE)
+    assert fingerprints(SOURCE.replace(old, new)) == fingerprints(SOURCE)
 
 
 @pytest.mark.parametrize(
@@ -69,17 +69,19 @@ def test_what_changes_no_behaviour_changes_no_fingerprint(old, new):
     ],
 )
 def test_any_other_edit_changes_only_its_definition(old, new, name):
-    changed = prints(SOURCE.replace(old, new)).items() - prints(SOURCE).items()
-    assert [it for it, _ in changed] == [name]
+    changed = fingerprints(SOURCE.replace(old, new)).items() - fingerprints(SOURCE).items()
+    assert [key for key, _ in changed] == [name]
 
 
-@pytest.mark.parametrize("names", _review.declared(SEAMS), ids=lambda it: it.module)
-def test_the_record_is_true_to_the_seams_and_to_this_salt(names):
+@pytest.mark.parametrize("names", _review.declared(SEAMS), ids=lambda names: names.module)
+def test_reviewed_json_matches_the_seams_and_this_salt(names):
     """If this fails after a change to the seams, run ``make audit-salt SALT=reviewed``."""
     source = Path(_review.source_path(salt.__path__, names.module)).read_bytes()
     known = RECORD[names.module]
     assert _review.file_hash(source) in known["files"]
     for name, digest in fingerprint.of(source, names.patterns).items():
         assert digest in known["definitions"][name], name
-    never_defined = [it for it, some in known["definitions"].items() if set(some) == {"absent"}]
+    never_defined = [
+        name for name, digests in known["definitions"].items() if set(digests) == {"absent"}
+    ]
     assert never_defined == []

@@ -1,4 +1,4 @@
-"""The one rule that hides secrets. The Rust tests read the same table."""
+"""The redaction of secrets in URLs. The Rust tests read the same table of cases."""
 
 import random
 from pathlib import Path
@@ -21,7 +21,7 @@ def test_a_case_of_the_table(case):
     else:
         assert redact.text(given, remotes) == shown
     assert "secr" not in shown.lower()
-    # An alert and the status redact again what may be redacted already.
+    # Redaction must be idempotent: alerts and the status redact text a second time.
     assert redact.text(shown) == shown
 
 

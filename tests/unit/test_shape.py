@@ -1,3 +1,5 @@
+"""`parameters_of` has a fast path, which must give the same names as `inspect.signature`."""
+
 import functools
 import inspect
 
@@ -51,5 +53,5 @@ class Owner:
         Owner().method,
     ],
 )
-def test_the_quick_way_to_parameters_agrees_with_inspect(function):
+def test_parameters_of_agrees_with_inspect(function):
     assert parameters_of(function) == tuple(inspect.signature(function).parameters)

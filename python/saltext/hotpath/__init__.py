@@ -1,10 +1,11 @@
 """Rust replacements for the parts of Salt that leak, wedge or lose data.
 
-Salt imports this package when it builds its first loader. That puts the hooks in place, and they
-pass every call on to stock Salt until the options of the call turn a part on.
+Salt imports this package when it builds its first loader. The import installs the hooks, which pass
+every call on to stock Salt until the options of the call turn a part on. See
+``docs/internals/hooks.md``.
 
-The rest of this file is for a damaged install. It is here because any other file may be the
-damaged one.
+The rest of this file keeps Salt running on a damaged install. That code cannot live in another
+file, since any other file may be the damaged one.
 """
 
 from __future__ import annotations
@@ -18,27 +19,27 @@ import sys
 from types import ModuleType
 from typing import Any
 
-#: What is damaged, and the fix, if that keeps the parts' hooks out.
+#: The message and the fix, if damage to the install kept the parts' hooks from being installed.
 failure: tuple[str, str] | None = None
 
-#: The hooks that help in a damaged install: they report the daemon, and let stock's beacons stand
-#: in for ours. Any other hook might come to need the damaged file.
+#: The hooks that are installed even in a damaged install: they record the daemon's status, and run
+#: stock's beacons in place of ours. Any other hook might need the damaged file later.
 _HOOKS_DESPITE_DAMAGE = (
-    ("salt.master", "daemons"),
-    ("salt.minion", "daemons"),
+    ("salt.master", "monitoring_daemons"),
+    ("salt.minion", "monitoring_daemons"),
     ("salt.beacons", "beacon_ticks"),
 )
 _PROVIDER_KEYS = ("gitfs_provider", "git_pillar_provider", "winrepo_provider")
 
 
 def verdict_on(message: str, fix: str) -> dict[str, Any]:
-    """Return what the doctor says of a failure that keeps it from running its checks."""
+    """Return the doctor's result for an install that is too damaged to run the doctor's checks."""
     finding = {"severity": "serious", "check": "install_faulty", "message": message, "fix": fix}
     return {"findings": [finding], "retcode": 1}
 
 
 def _install_hooks() -> tuple[str, str] | None:
-    """Return the failure, if there is one."""
+    """Install the hooks. If the install is damaged, return the message and the fix."""
     damage = None
     try:
         damage = importlib.import_module(f"{__name__}._files").DAMAGE
@@ -52,10 +53,12 @@ def _install_hooks() -> tuple[str, str] | None:
         folder = os.path.dirname(__file__)
         log_handler = f"{folder}/log_handlers/hotpath.py"
         if os.path.exists(log_handler) and not os.access(log_handler, os.R_OK):
-            # Salt would stop at that file. After an error here, it logs that and skips our folders.
+            # Salt would crash on loading that file. If this import raises, Salt logs the error and
+            # skips our folders instead.
             raise
         if damage is None:
-            # With no native module every part stands down, so none claims to be on without hooks.
+            # Blocking the native module makes every part stand down. Otherwise a part would report
+            # that it is on, though its hooks are missing.
             sys.modules[f"{__name__}._native"] = None  # type: ignore[assignment]
             return (
                 f"saltext-hotpath cannot be loaded from {folder}: {error}.",
@@ -65,6 +68,8 @@ def _install_hooks() -> tuple[str, str] | None:
 
 
 def _hook_if_possible(salt_module: str, hook: str) -> None:
+    """Apply one hook once `salt_module` is imported, and ignore any error in the hook."""
+
     def wrap(module: ModuleType) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(f"{__name__}._hooks.{hook}").wrap(module)
@@ -73,9 +78,10 @@ def _hook_if_possible(salt_module: str, hook: str) -> None:
 
 
 def _leave_work_to_stock(loader_class: Any, reason: str) -> None:
-    """Log `reason` if the config asks for us, and unset each ``*_provider: hotpath``.
+    """Log `reason` if the config turns a part on, and unset each ``*_provider: hotpath``.
 
-    Salt builds a loader from a program's options before it makes any git object from them.
+    This wraps the loader's constructor, because Salt builds a loader from a program's options
+    before it makes any git object from them.
     """
     stock = loader_class.__init__
     has_logged = False
@@ -83,9 +89,11 @@ def _leave_work_to_stock(loader_class: Any, reason: str) -> None:
     @functools.wraps(stock)
     def __init__(self: Any, module_dirs: Any, opts: Any = None, *args: Any, **kwargs: Any) -> None:
         nonlocal has_logged
-        # The loader of log handlers comes before the log is ready, and its options are frozen.
+        # Skip the loader of log handlers: logging is not ready yet, and its options are frozen.
         if opts and kwargs.get("tag") != "log_handlers":
-            named = [it for it in _PROVIDER_KEYS if str(opts.get(it)).strip().lower() == "hotpath"]
+            named = [
+                key for key in _PROVIDER_KEYS if str(opts.get(key)).strip().lower() == "hotpath"
+            ]
             if (named or opts.get("hotpath")) and not has_logged:
                 has_logged = True
                 logging.getLogger(__name__).error("Stock Salt runs, since %s", reason)

@@ -1,8 +1,9 @@
-"""Reads the package's source files once, checks them, and serves every later import from memory.
+"""Reads the package's source files once, verifies them, and serves later imports from memory.
 
-Salt imports this package as root, and may need more of it much later: as another user, or after
-pip has replaced it. With the sources in memory, no such import can fail. This module imports
-nothing else of the package, since any other file may be the damaged one.
+Salt imports this package as root, and may import more of its modules much later: after it has
+switched to another user, or after pip has replaced the files. With the sources in memory, such an
+import cannot fail. This module imports nothing else from the package, since any other file may be
+the damaged one.
 """
 
 from __future__ import annotations
@@ -25,16 +26,17 @@ FOLDER = os.path.dirname(__file__)
 #: The folder that pip has installed into, such as onedir's ``extras-3.10``.
 _SITE = os.path.dirname(os.path.dirname(FOLDER))
 _NATIVE = os.path.join(FOLDER, "_native.abi3.so")
-#: Code and data.
+#: The kinds of file that are kept in memory: code and data.
 _SUFFIXES = (".py", ".json")
-#: Where a 64-bit ELF file's section headers begin, their size and their number. They end the file.
+#: ``e_shoff``, ``e_shentsize`` and ``e_shnum`` of a 64-bit ELF header, see elf(5). They locate the
+#: section header table, which is the last thing in the file.
 _ELF_HEADER = struct.Struct("=40xQ10xHH2x")
 
 _UNREADABLE = "cannot be read"
 
 
-class Fault:
-    """What is wrong with the installed files, told by the first of them."""
+class Damage:
+    """What is wrong with the installed files. The message names the first, and counts the rest."""
 
     def __init__(self, causes: dict[str, str]) -> None:
         path, cause = min(causes.items())
@@ -54,19 +56,20 @@ class Fault:
 
 
 class Sources:
-    """The package's code and data, as this user can read them now."""
+    """A copy of each code and data file that the current user can read and that pip's hash fits."""
 
     def __init__(self) -> None:
         self.user = os.geteuid()
-        self.texts: dict[str, bytes] = {}
-        #: What is wrong with each file that has no text.
+        self.contents: dict[str, bytes] = {}
+        #: What is wrong with each file that is not in `contents`, by path.
         self.causes: dict[str, str] = {}
         self._read_folder(FOLDER)
-        # An upgrade with ``pip --target`` leaves the old version's RECORD beside the new one.
-        comparisons = sorted(map(self._compare, _records()), key=len)
+        # An upgrade with ``pip --target`` leaves the old version's RECORD beside the new one, so
+        # use the RECORD that fits best.
+        comparisons = sorted(map(self._compare, _pip_records()), key=len)
         self.causes.update(comparisons[0] if comparisons else {})
         for path in self.causes:
-            self.texts.pop(path, None)
+            self.contents.pop(path, None)
 
     def _read_folder(self, folder: str) -> None:
         try:
@@ -82,34 +85,36 @@ class Sources:
     def _read(self, path: str) -> None:
         try:
             with open(path, "rb", buffering=0) as file:
-                self.texts[path] = file.read()
+                self.contents[path] = file.read()
         except OSError as error:
             self.causes[path] = _cause(error)
 
-    def _compare(self, record: dict[str, str]) -> dict[str, str]:
+    def _compare(self, hashes: dict[str, str]) -> dict[str, str]:
+        """Return what is wrong with each file that does not match one of pip's ``RECORD`` files."""
         causes = {}
-        for path, recorded in record.items():
-            if path not in self.texts:
-                causes[path] = _cause_of_failure_to_open(path) or _UNREADABLE
-            elif _digest(self.texts[path]) != recorded:
+        for path, recorded in hashes.items():
+            if path not in self.contents:
+                causes[path] = _open_error(path) or _UNREADABLE
+            elif _digest(self.contents[path]) != recorded:
                 causes[path] = "is truncated or changed"
         return causes
 
 
-def _digest(text: bytes) -> str:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(text).digest())
+def _digest(content: bytes) -> str:
+    """Return a hash in the form that ``RECORD`` uses."""
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
     return f"sha256={digest.rstrip(b'=').decode()}"
 
 
 def _dist_infos() -> list[str]:
     with contextlib.suppress(OSError):
-        names = (it for it in os.listdir(_SITE) if it.startswith("saltext_hotpath-"))
-        return [os.path.join(_SITE, it) for it in names if it.endswith(".dist-info")]
+        names = (name for name in os.listdir(_SITE) if name.startswith("saltext_hotpath-"))
+        return [os.path.join(_SITE, name) for name in names if name.endswith(".dist-info")]
     return []
 
 
-def _records() -> Iterator[dict[str, str]]:
-    """Yield the digest of each file, as pip has recorded it. Other installers may not."""
+def _pip_records() -> Iterator[dict[str, str]]:
+    """Yield the hashes in each ``RECORD`` file, by path. Other installers may not write one."""
     for folder in _dist_infos():
         with contextlib.suppress(OSError, ValueError), open(f"{folder}/RECORD", "rb") as file:
             rows = [line.split(",") for line in file.read().decode().splitlines()]
@@ -128,7 +133,7 @@ def _cause(error: OSError) -> str:
     return "is missing" if isinstance(error, FileNotFoundError) else f"fails ({error.strerror})"
 
 
-def _cause_of_failure_to_open(path: str) -> str | None:
+def _open_error(path: str) -> str | None:
     try:
         os.close(os.open(path, os.O_RDONLY))
     except OSError as error:
@@ -137,61 +142,66 @@ def _cause_of_failure_to_open(path: str) -> str | None:
 
 
 def _native_causes() -> dict[str, str]:
-    """The dynamic linker does not refuse a truncated library: it kills the process with SIGBUS."""
+    """Check that the native module is readable and complete.
+
+    The dynamic linker does not reject a truncated library: the process dies of SIGBUS.
+    """
     try:
         with open(_NATIVE, "rb") as file:
             header, size = file.read(_ELF_HEADER.size), os.fstat(file.fileno()).st_size
     except OSError as error:
         return {_NATIVE: _cause(error)}
     if len(header) == _ELF_HEADER.size:
-        start, each, count = _ELF_HEADER.unpack(header)
-        if not header.startswith(b"\x7fELF\x02") or start + each * count <= size:
+        offset, entry_size, count = _ELF_HEADER.unpack(header)
+        if not header.startswith(b"\x7fELF\x02") or offset + entry_size * count <= size:
             return {}
     return {_NATIVE: "is truncated"}
 
 
-def present_fault() -> Fault | None:
-    """Look at the files again, as the user that this process is now."""
+def current_damage() -> Damage | None:
+    """Check the files on disk again, as the current user of this process."""
     causes = {**Sources().causes, **_native_causes()}
     for folder in _dist_infos():
         for path in (f"{folder}/METADATA", f"{folder}/entry_points.txt"):
-            if cause := _cause_of_failure_to_open(path):
+            if cause := _open_error(path):
                 causes[path] = cause
-    return Fault(causes) if causes else None
+    return Damage(causes) if causes else None
 
 
 def has_private_dist_info() -> bool:
     """Return whether some users may be unable to list our dist-info folder."""
     with contextlib.suppress(OSError):
-        return any(not os.stat(it).st_mode & stat.S_IROTH for it in _dist_infos())
+        return any(not os.stat(folder).st_mode & stat.S_IROTH for folder in _dist_infos())
     return False
 
 
 def read(path: str) -> bytes:
     """Return one of our files as it was when the program started."""
-    if path not in AT_START.texts:
-        # Not an OSError, which Salt's loader would let through.
-        raise ImportError(str(DAMAGE or Fault({path: "is missing"})))
-    return AT_START.texts[path]
+    if path not in AT_START.contents:
+        # Not an OSError, which Salt's loader does not catch.
+        raise ImportError(str(DAMAGE or Damage({path: "is missing"})))
+    return AT_START.contents[path]
 
 
 class Loader(SourceFileLoader):
-    """Loads one of our files as it was when the program started."""
+    """Loads one of our modules from the copy that was read when the program started."""
 
     def get_code(self, fullname: str) -> CodeType | None:
-        text = read(self.path)
-        # The usual way has the cached bytecode, which can be damaged too.
+        source = read(self.path)
+        # If the file on disk is unchanged, use its cached bytecode, unless that is damaged.
         with contextlib.suppress(Exception):
-            if self.get_data(self.path) == text:
+            if self.get_data(self.path) == source:
                 return super().get_code(fullname)
-        return self.source_to_code(text, self.path)
+        return self.source_to_code(source, self.path)
 
 
 def is_ours(path: str) -> bool:
-    return path in AT_START.texts or path in AT_START.causes
+    return path in AT_START.contents or path in AT_START.causes
 
 
 class _Finder:
+    """A ``sys.meta_path`` finder that gives each of our modules to `Loader`."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not name.startswith(f"{_PACKAGE}."):
             return None
@@ -199,7 +209,7 @@ class _Finder:
             # No part runs without this module, so refusing it makes every part stand down.
             causes = AT_START.causes or _native_causes()
             if causes:
-                raise ImportError(str(Fault(causes)), name=name)
+                raise ImportError(str(Damage(causes)), name=name)
             return None
         stem = FOLDER + name.removeprefix(_PACKAGE).replace(".", "/")
         for file in (f"{stem}/__init__.py", f"{stem}.py"):
@@ -210,5 +220,6 @@ class _Finder:
 
 AT_START = Sources()
 sys.meta_path.insert(0, _Finder())
-#: Why some of the code is not in memory. It comes last, so a truncated copy of this file lacks it.
-DAMAGE = Fault(AT_START.causes) if AT_START.causes else None
+#: Why some files are not in memory. Keep this last: its absence reveals that this file is
+#: truncated.
+DAMAGE = Damage(AT_START.causes) if AT_START.causes else None

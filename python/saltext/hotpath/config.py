@@ -7,30 +7,32 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from saltext.hotpath._core import log_once
+from saltext.hotpath import _log_once
 
 Opts = Mapping[str, Any]
 T = TypeVar("T")
 
 PARTS = ("beacons", "git_locks", "git_provider", "request_client", "request_broker", "codec")
+#: What Salt uses git for. Each role has its own remotes and its own ``<role>_provider`` key.
+GIT_ROLES = ("gitfs", "git_pillar", "winrepo")
 
 _TRUE = {"true", "yes", "y", "on", "1", "enabled"}
 _FALSE = {"false", "no", "n", "off", "0", "disabled", "none", "null", ""}
-#: As UTF-8 reads it, and as Latin-1 does.
+#: A UTF-8 byte order mark, decoded as UTF-8 and as Latin-1.
 _BYTE_ORDER_MARKS = ("\ufeff", "\xef\xbb\xbf")
 
 
 class Choice:
-    """What the ``hotpath`` key asks for."""
+    """The parts that the ``hotpath`` key turns on."""
 
     def __init__(self, parts: frozenset[str], faults: tuple[str, ...] = ()) -> None:
         self.parts = parts
-        #: What could not be understood. The rest applies all the same.
+        #: An error message for each entry that was ignored. The other entries still apply.
         self.faults = faults
 
 
 def as_bool(value: object) -> bool | None:
-    """Return the truth that a person meant by `value`, or None if it is no yes or no."""
+    """Parse a boolean in any common spelling, quoted or not. Return None if `value` is neither."""
     word = str(value).strip().lower()
     if word in _TRUE:
         return True
@@ -38,27 +40,28 @@ def as_bool(value: object) -> bool | None:
 
 
 def parse(value: object) -> Choice:
-    """Understand a value of the ``hotpath`` key."""
+    """Parse a value of the ``hotpath`` key: a boolean, or a list, mapping or string of parts."""
     everything = True if str(value).strip().lower() == "all" else as_bool(value)
     if everything is not None:
         return Choice(frozenset(PARTS if everything else ()))
 
-    parts, faults = set(), []
+    parts, errors = set(), []
     for name, setting in _entries(value):
         part = str(name).strip().lower().replace("-", "_")
         wanted = as_bool(setting)
         if (key := f"hotpath_{part.removeprefix('hotpath_')}") in SETTINGS:
-            faults.append(f"{name!r} is a setting, so write {key} on a line of its own, unindented")
+            errors.append(f"{name!r} is a setting, so write {key} on a line of its own, unindented")
         elif part not in PARTS:
-            faults.append(f"{name!r} is not a part")
+            errors.append(f"{name!r} is not a part")
         elif wanted is None:
-            faults.append(f"{part} is set to {setting!r}, which is neither true nor false")
+            errors.append(f"{part} is set to {setting!r}, which is neither true nor false")
         elif wanted:
             parts.add(part)
-    return Choice(frozenset(parts), faults=tuple(faults))
+    return Choice(frozenset(parts), faults=tuple(errors))
 
 
 def _entries(value: object) -> Iterator[tuple[object, object]]:
+    """Yield each part's name as it is written, and the value that it is set to."""
     if isinstance(value, Mapping):
         yield from value.items()
     elif isinstance(value, str):
@@ -71,10 +74,10 @@ def _entries(value: object) -> Iterator[tuple[object, object]]:
 
 
 def choice(opts: Opts) -> Choice:
-    """Return what `opts` asks for, and log what is wrong with it the first time."""
+    """Parse the ``hotpath`` key of `opts`, and log any error in it once."""
     chosen = parse(opts.get("hotpath"))
     if chosen.faults:
-        log_once.error(_explain(chosen))
+        _log_once.error(_explain(chosen))
     return chosen
 
 
@@ -86,43 +89,47 @@ def _explain(chosen: Choice) -> str:
 
 
 class Setting(Generic[T]):
-    """A key of Salt's options, and how to understand its value."""
+    """One ``hotpath_*`` key: its default, and how to parse its value."""
 
     def __init__(self, key: str, default: T) -> None:
         self.key = key
         self.default = default
 
     def read(self, opts: Opts) -> T:
-        """Return the value in force. If the one in `opts` is unusable, log why the first time."""
-        value, fault = self.judge(opts)
-        if fault:
-            log_once.error(fault)
+        """Return the value that applies. If the value in `opts` is invalid, log an error once."""
+        value, error = self.judge(opts)
+        if error:
+            _log_once.error(error)
         return value
 
     def judge(self, opts: Opts) -> tuple[T, str | None]:
-        """Return the value in force, and what is wrong with the one in `opts`."""
-        typed = opts.get(self.key)
-        if typed is None:
+        """Return the value that applies, and an error message if the value in `opts` is invalid."""
+        written = opts.get(self.key)
+        if written is None:
             return self.default, None
-        value = self._understand(typed)
+        value = self._parse(written)
         if value is not None:
             return value, None
         value = self._fallback()
         shown = "none" if value in ("", ()) else value
-        return value, f"{self.key} is {typed!r}, but must be {self.form()}. Using {shown}."
+        return value, f"{self.key} is {written!r}, but must be {self.form()}. Using {shown}."
 
     def form(self) -> str:
-        """Say which values are usable."""
+        """Describe the valid values, for an error message."""
         raise NotImplementedError
 
-    def _understand(self, typed: object) -> T | None:
+    def _parse(self, written: object) -> T | None:
+        """Return None if `written` is invalid."""
         raise NotImplementedError
 
     def _fallback(self) -> T:
+        """Return the value that applies in place of an invalid one."""
         return self.default
 
 
 class Number(Setting[int]):
+    """A whole number, which may have thousands separators."""
+
     def __init__(self, key: str, default: int, minimum: int) -> None:
         super().__init__(key, default)
         self.minimum = minimum
@@ -130,8 +137,8 @@ class Number(Setting[int]):
     def form(self) -> str:
         return f"a whole number from {self.minimum} to 10^15"
 
-    def _understand(self, typed: object) -> int | None:
-        text = str(typed).strip()
+    def _parse(self, written: object) -> int | None:
+        text = str(written).strip()
         if not re.fullmatch(r"[0-9]{1,15}|[0-9]{1,3}([,_][0-9]{3}){1,4}", text):
             return None
         number = int(text.replace(",", ""))
@@ -139,28 +146,32 @@ class Number(Setting[int]):
 
 
 class Switch(Setting[bool]):
+    """A boolean."""
+
     def __init__(self, key: str, default: bool, if_unclear: bool) -> None:
         super().__init__(key, default)
-        #: The safer choice, for a value that is neither true nor false.
+        #: The safer of the two values, which applies if the written one is neither true nor false.
         self.if_unclear = if_unclear
 
     def form(self) -> str:
         return "true or false"
 
-    def _understand(self, typed: object) -> bool | None:
-        return as_bool(typed)
+    def _parse(self, written: object) -> bool | None:
+        return as_bool(written)
 
     def _fallback(self) -> bool:
         return self.if_unclear
 
 
 class Paths(Setting[tuple[str, ...]]):
+    """One path, or a list of paths."""
+
     def form(self) -> str:
         return "a path or a list of paths"
 
-    def _understand(self, typed: object) -> tuple[str, ...] | None:
-        is_list = isinstance(typed, Sequence) and not isinstance(typed, str)
-        paths: Any = typed if is_list else [typed] if typed else []
+    def _parse(self, written: object) -> tuple[str, ...] | None:
+        is_list = isinstance(written, Sequence) and not isinstance(written, str)
+        paths: Any = written if is_list else [written] if written else []
         return tuple(paths) if all(isinstance(path, str) for path in paths) else None
 
 
@@ -180,7 +191,7 @@ BROKER_MEMORY_MB = Number("hotpath_broker_memory_mb", 256, minimum=8)
 BROKER_DISK_MB = Number("hotpath_broker_disk_mb", 8192, minimum=0)
 BROKER_KEEP_PILLAR_SECONDS = Number("hotpath_broker_keep_pillar_seconds", 5, minimum=0)
 
-#: Each of the above, by its key.
+#: Every setting that is declared above, by key.
 SETTINGS: Mapping[str, Setting[Any]] = {
     setting.key: setting for setting in list(globals().values()) if isinstance(setting, Setting)
 }
@@ -192,23 +203,23 @@ def whole_number(opts: Opts, key: str, default: int, *, minimum: int) -> int:
 
 
 def faults(opts: Opts) -> list[str]:
-    """Return what is wrong with our keys in `opts`: each message names its cause and its fix."""
+    """Return an error message, with the cause and the fix, for each bad key of ours in `opts`."""
     chosen = parse(opts.get("hotpath"))
-    found = [
+    errors = [
         _explain(chosen) if chosen.faults else None,
         *(setting.judge(opts)[1] for setting in SETTINGS.values()),
         *(_misspelling(str(key), opts[key]) for key in opts if _may_be_ours(str(key))),
     ]
-    return [fault for fault in found if fault]
+    return [error for error in errors if error]
 
 
 def _may_be_ours(key: str) -> bool:
-    """A quick sieve: every program has hundreds of options, and Salt is slow to give a value."""
+    """Filter by key alone: a program has hundreds of options, and Salt is slow to fetch a value."""
     return "hot" in key.lower() or key.startswith(_BYTE_ORDER_MARKS)
 
 
 def _misspelling(key: str, value: object) -> str | None:
-    """Salt accepts any key, so without this a slip would do nothing and say nothing."""
+    """Return an error if `key` looks like a typo of ours. Salt ignores unknown keys silently."""
     known = ["hotpath", *SETTINGS]
     if key in known:
         return None
@@ -220,8 +231,8 @@ def _misspelling(key: str, value: object) -> str | None:
         )
     if not is_ours:
         return None
-    tidy = key.lower().replace("-", "_")
-    if (part := tidy.removeprefix("hotpath_")) in PARTS:
+    normalized = key.lower().replace("-", "_")
+    if (part := normalized.removeprefix("hotpath_")) in PARTS:
         return f"Ignoring the key {key!a}. To turn that part on, write hotpath: [{part}]."
-    (closest,) = difflib.get_close_matches(tidy, known, n=1, cutoff=0)
+    (closest,) = difflib.get_close_matches(normalized, known, n=1, cutoff=0)
     return f"Ignoring the key {key!a}, which is not a setting. The closest is {closest}."

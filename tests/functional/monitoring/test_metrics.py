@@ -1,4 +1,4 @@
-"""The Prometheus text, and its file."""
+"""The metrics in Prometheus's text format, and the textfile for node_exporter."""
 
 import os
 import stat
@@ -18,7 +18,7 @@ def opts(scratch):
 @pytest.mark.parametrize(
     ("name", "read_back"),
     [
-        *((it, it) for it in ['a"b', "a\\", "a\\nb", "a\nb", '"} 1\nfake{x="', "é,={}#", ""]),
+        *((name, name) for name in ['a"b', "a\\", "a\\nb", "a\nb", '"} 1\nfake{x="', "é,={}#", ""]),
         ("a\rb\x1b[2J", r"a\u000db\u001b[2J"),
         ("a\u2028\udcff", r"a\u2028\udcff"),
     ],
@@ -32,7 +32,7 @@ def test_any_name_stays_one_label(opts, name, read_back):
     assert sample.value == 7
 
 
-def test_the_textfile_is_replaced_whole_and_readable_by_all(opts, tmp_path):
+def test_the_textfile_is_replaced_atomically_and_is_world_readable(opts, tmp_path):
     path = tmp_path / "salt.prom"
     path.write_text("old")
     umask = os.umask(0o077)

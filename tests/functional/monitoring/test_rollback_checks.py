@@ -1,4 +1,4 @@
-"""What ``hotpath.doctor rollback=True`` says of a config, and that stock Salt bears it out."""
+"""What ``hotpath.doctor rollback=True`` says about a config, checked against stock Salt."""
 
 import copy
 import logging
@@ -10,7 +10,7 @@ import salt.beacons.service
 import salt.utils.gitfs
 import yaml
 
-from saltext.hotpath._monitoring import install
+from saltext.hotpath._monitoring import doctor
 from tests.support.daemons import Master, Minion
 from tests.unit.test_docs import yaml_blocks
 
@@ -19,31 +19,33 @@ MASK = {"mask": ["create"]}
 URL = "https://127.0.0.1:9/states.git"
 
 
-def found(node, pillar=None):
-    verdict = install.examine(node.opts, pillar or {}, rollback=True)
-    assert verdict["retcode"] == any(it["check"] == REFUSES for it in verdict["findings"])
-    return [(it["check"], it["message"]) for it in verdict["findings"]]
+def rollback_findings(node, pillar=None):
+    result = doctor.examine(node.opts, pillar or {}, rollback=True)
+    assert result["retcode"] == any(finding["check"] == REFUSES for finding in result["findings"])
+    return [(finding["check"], finding["message"]) for finding in result["findings"]]
 
 
-def assert_only(findings, check, words):
-    assert [it for it, _ in findings] == [check], findings
-    assert words in findings[0][1]
+def assert_only(findings, check, phrase):
+    assert [name for name, _ in findings] == [check], findings
+    assert phrase in findings[0][1]
 
 
 def stock_fails_on(minion, beacons, caplog):
-    """Run stock's beacons for two ticks."""
+    """Run stock's beacons for two ticks, and return whether they raise, log or return an error."""
     caplog.clear()
-    runner = salt.beacons.Beacon(minion.opts, {"service.status": lambda name: True})
+    beacon_manager = salt.beacons.Beacon(minion.opts, {"service.status": lambda name: True})
     try:
-        events = [it for _ in "12" for it in runner.process(copy.deepcopy(beacons), {})]
+        events = [
+            event for _ in "12" for event in beacon_manager.process(copy.deepcopy(beacons), {})
+        ]
     except TypeError:
         return True
     finally:
-        for name, context in list(runner.beacons.pack["__context__"].items()):
+        for name, context in list(beacon_manager.beacons.pack["__context__"].items()):
             if name.endswith(".notifier"):
                 context.stop()
-    has_logged = any(it.levelno >= logging.WARNING for it in caplog.records)
-    return has_logged or any("error" in it for it in events)
+    has_logged = any(record.levelno >= logging.WARNING for record in caplog.records)
+    return has_logged or any("error" in event for event in events)
 
 
 def files(options, path="/"):
@@ -55,7 +57,7 @@ def services(options):
 
 
 @pytest.mark.parametrize(
-    ("beacons", "check", "words"),
+    ("beacons", "check", "phrase"),
     [
         ({"a": [{"beacon_module": "hotpath_inotify"}, {"files": {"/": MASK}}]}, REFUSES, "lacks"),
         ({"hotpath_service": [{"services": {"web": {}}}]}, REFUSES, "hotpath_service"),
@@ -75,11 +77,11 @@ def services(options):
         (services({"sig": "web"}), DIFFERS, "sig"),
     ],
 )
-def test_a_beacon(scratch, caplog, beacons, check, words):
+def test_a_beacon_config_is_judged_as_stock_treats_it(scratch, caplog, beacons, check, phrase):
     minion = Minion(scratch, hotpath=True, beacons=beacons)
-    assert_only(found(minion), check, words)
+    assert_only(rollback_findings(minion), check, phrase)
     minion.configure(beacons={})
-    assert_only(found(minion, {"beacons": beacons}), check, "in the pillar")
+    assert_only(rollback_findings(minion, {"beacons": beacons}), check, "in the pillar")
 
     minion.configure(hotpath=False)
     if "hotpath" not in str(beacons):
@@ -89,7 +91,7 @@ def test_a_beacon(scratch, caplog, beacons, check, words):
 
 def test_settings_that_share_a_list_item_with_the_interval(scratch):
     minion = Minion(scratch, beacons={"inotify": [{"files": {"/": MASK}, "interval": 5}]})
-    assert_only(found(minion), REFUSES, "list item of interval")
+    assert_only(rollback_findings(minion), REFUSES, "list item of interval")
 
 
 def test_the_config_on_disk_counts_and_not_the_daemons(scratch):
@@ -97,7 +99,7 @@ def test_the_config_on_disk_counts_and_not_the_daemons(scratch):
     opts = minion.opts
     del minion.config["beacons"]
     minion.configure()
-    assert install.examine(opts, {}, rollback=True) == {"findings": [], "retcode": 0}
+    assert doctor.examine(opts, {}, rollback=True) == {"findings": [], "retcode": 0}
 
 
 def gitfs(*options, url=URL, **config):
@@ -106,7 +108,7 @@ def gitfs(*options, url=URL, **config):
 
 
 @pytest.mark.parametrize(
-    ("config", "check", "words"),
+    ("config", "check", "phrase"),
     [
         (gitfs(gitfs_provider="Hotpath"), REFUSES, "gitfs_provider is hotpath"),
         (gitfs({"user": "me"}), REFUSES, "Missing parameters: password"),
@@ -121,12 +123,12 @@ def gitfs(*options, url=URL, **config):
         ({"reactor": [{"salt/hotpath/*": ["/r.sls"]}]}, DIFFERS, "never fires"),
     ],
 )
-def test_a_masters_config(scratch, config, check, words):
-    assert_only(found(Master(scratch, hotpath=True, **config)), check, words)
+def test_a_master_config_that_stock_would_not_accept_is_reported(scratch, config, check, phrase):
+    assert_only(rollback_findings(Master(scratch, hotpath=True, **config)), check, phrase)
 
 
 def test_an_option_is_refused_only_by_a_salt_that_lacks_it(scratch):
-    findings = found(Master(scratch, hotpath=True, **gitfs({"depth": 5})))
+    findings = rollback_findings(Master(scratch, hotpath=True, **gitfs({"depth": 5})))
     if "gitcli" in salt.utils.gitfs.GIT_PROVIDERS:
         assert findings == []
     else:
@@ -140,16 +142,22 @@ def test_each_refused_remote_is_listed_without_its_secrets(scratch, caplog):
         {"ssh://git@127.0.0.1:9/b.git": [{"pubkey": __file__}, {"privkey": "PASTED hunter3"}]},
     ]
     master = Master(scratch, fileserver_backend=["gitfs"], gitfs_remotes=remotes)
-    findings = found(master)
-    assert [it for it, _ in findings] == [REFUSES, REFUSES]
+    findings = rollback_findings(master)
+    assert [check for check, _ in findings] == [REFUSES, REFUSES]
     assert "hunter" not in str(findings) + caplog.text
     assert not (scratch / "cache" / "gitfs").exists()
 
 
-def test_stock_accepts_the_manuals_examples_but_for_our_names(scratch):
-    blocks = [it.values[0] for it in yaml_blocks()]
-    examples = [it for it in blocks if re.search(r"(?m)^(beacons|\w+_remotes|ext_pillar):", it)]
+def test_stock_accepts_the_manuals_examples_except_for_our_module_names(scratch):
+    blocks = [param.values[0] for param in yaml_blocks()]
+    examples = [
+        block for block in blocks if re.search(r"(?m)^(beacons|\w+_remotes|ext_pillar):", block)
+    ]
     assert examples
     for config in map(yaml.safe_load, examples):
         node = (Minion if "beacons" in config else Master)(scratch, **config)
-        assert [it for it in found(node) if "which stock Salt lacks" not in it[1]] == []
+        assert [
+            finding
+            for finding in rollback_findings(node)
+            if "which stock Salt lacks" not in finding[1]
+        ] == []

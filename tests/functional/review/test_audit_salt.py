@@ -1,4 +1,4 @@
-"""``make audit-salt`` and the choice of ``make sweep``, on releases made from the Salt at hand."""
+"""``make audit-salt``, and the releases that ``make sweep`` picks, on copies of this Salt."""
 
 import shutil
 from pathlib import Path
@@ -30,13 +30,13 @@ def audit(tmp_path, capsys):
 
     def audit(*, accept):
         record = audit_salt.Record(tmp_path / "record")
-        record.releases = [it for it in record.releases if it in (THIS, NEXT)]
+        record.releases = [release for release in record.releases if release in (THIS, NEXT)]
         return audit_salt.audit(NEXT, record, tmp_path, accept=accept), capsys.readouterr().out
 
     return audit
 
 
-def test_it_shows_the_difference_and_records_it_only_once_accepted(audit, tmp_path):
+def test_the_audit_shows_a_diff_and_records_the_release_only_once_accepted(audit, tmp_path):
     status, shown = audit(accept=False)
     assert status == 1
     (heading,) = [line for line in shown.splitlines() if line.startswith("==")]
@@ -52,7 +52,7 @@ def test_it_shows_the_difference_and_records_it_only_once_accepted(audit, tmp_pa
 
 
 @pytest.mark.parametrize("wanted", ["", "latest", "3008.", "../3008.7"])
-def test_what_is_no_release_is_refused(tmp_path, wanted):
+def test_an_invalid_release_name_is_refused(tmp_path, wanted):
     with pytest.raises(salt_releases.FetchError, match="neither a release"):
         salt_releases.fetch(wanted, tmp_path)
 

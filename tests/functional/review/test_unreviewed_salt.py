@@ -14,8 +14,9 @@ GITFS, PAYLOAD = "salt.utils.gitfs", "salt.payload"
 REMOTE = {"fileserver_backend": ["gitfs"], "gitfs_remotes": ["file:///nowhere"]}
 NO_PYGIT2 = "import sys; sys.modules['pygit2'] = None"
 NO_PROVIDER = f"{NO_PYGIT2}; import os; os.environ['PATH'] = '/nowhere'"
+CHANGE_REACTOR = "from salt.utils.reactor import ReactWrap; ReactWrap.__init__ = lambda self: None"
 
-#: Starts as a Salt program does, uses two parts, and tells what served.
+#: Starts as a Salt program does, uses two parts, and prints whose code served them.
 PROGRAM = """
     import json, logging, sys
     import salt.config, salt.loader
@@ -29,23 +30,22 @@ PROGRAM = """
 
     opts = salt.config.master_config(sys.argv[1])
     salt.loader.utils(opts)
-    parts.announce(opts)
+    parts.check_at_startup(opts)
     exec(sys.argv[2])
     import salt.payload, salt.utils.gitfs
     try:
         files = type(salt.utils.gitfs.GitFS(opts, [], init_remotes=False)).__module__
     except salt.exceptions.FileserverConfigError:
         files = "no provider"
-    loaded = [name for name in sys.modules if "hotpath._review" in name]
+    loaded = [name for name in sys.modules if name.startswith("saltext") and "._review" in name]
 
-    from saltext.hotpath._monitoring import doctor
-    from saltext.hotpath._monitoring import report
+    from saltext.hotpath._monitoring import doctor, report
     print(json.dumps({
         "is_our_gitfs": files.startswith("saltext"),
         "is_our_codec": "saltext" in salt.payload.loads.__globals__["__name__"],
         "loaded": loaded,
         "parts": report.status(opts)["parts"],
-        "findings": {it["check"]: it for it in doctor.examine(opts, {})["findings"]},
+        "findings": {item["check"]: item for item in doctor.examine(opts, {})["findings"]},
         "warnings": warnings,
     }))
 """
@@ -66,40 +66,43 @@ def run(scratch, edited, monkeypatch):
     return run
 
 
-def stood_down(seen):
-    return [part for part, it in seen["parts"].items() if it["state"] == "stood down"]
+def stood_down(result):
+    return [part for part, state in result["parts"].items() if state["state"] == "stood down"]
 
 
-def assert_runs_with_a_warning(seen, *names):
-    assert (stood_down(seen), seen["is_our_gitfs"], seen["is_our_codec"]) == ([], True, True)
-    (warning,) = seen["warnings"]
+def assert_runs_with_a_warning(result, *names):
+    assert (stood_down(result), result["is_our_gitfs"], result["is_our_codec"]) == ([], True, True)
+    (warning,) = result["warnings"]
     for name in names:
         assert name in warning
-        assert name in seen["findings"]["unreviewed_salt"]["message"]
+        assert name in result["findings"]["unreviewed_salt"]["message"]
 
 
 def test_a_reviewed_release_is_not_parsed(run):
-    seen = run()
-    assert (seen["warnings"], stood_down(seen)) == ([], [])
-    assert "unreviewed" not in json.dumps([seen["parts"], seen["findings"]])
-    assert sorted(seen["loaded"]) == ["saltext.hotpath._review", "saltext.hotpath._review.verdict"]
+    result = run()
+    assert (result["warnings"], stood_down(result)) == ([], [])
+    assert "unreviewed" not in json.dumps([result["parts"], result["findings"]])
+    assert sorted(result["loaded"]) == [
+        "saltext.hotpath._hooks._review_policy",
+        "saltext.hotpath._review",
+    ]
 
 
 def test_comments_docstrings_and_other_functions_do_not_count(run, edited):
     edited.insert(GITFS, "GitFS.find_file", "# A comment")
     edited.insert(PAYLOAD, "loads", '"""A docstring."""')
     edited.insert(PAYLOAD, "format_payload")
-    seen = run()
-    assert (seen["warnings"], seen["is_our_gitfs"], seen["is_our_codec"]) == ([], True, True)
-    assert "unreviewed_salt" not in seen["findings"]
+    result = run()
+    assert (result["warnings"], result["is_our_gitfs"], result["is_our_codec"]) == ([], True, True)
+    assert "unreviewed_salt" not in result["findings"]
 
 
 def test_off_means_no_review(run, edited):
     edited.insert(GITFS, "GitFS.find_file")
-    edited.at_start("import salt.utils.reactor as it; it.ReactWrap.__init__ = lambda self: None")
-    seen = run(hotpath=False)
-    assert (seen["warnings"], seen["loaded"], tuple(seen["parts"])) == ([], [], config.PARTS)
-    assert "unreviewed_salt" not in seen["findings"]
+    edited.at_start(CHANGE_REACTOR)
+    result = run(hotpath=False)
+    assert (result["warnings"], result["loaded"], tuple(result["parts"])) == ([], [], config.PARTS)
+    assert "unreviewed_salt" not in result["findings"]
 
 
 def edit_in_place(edited):
@@ -119,15 +122,15 @@ def replace_at_run_time(edited):
 @pytest.mark.parametrize("change", [edit_in_place, replace_at_run_time])
 def test_a_changed_check_makes_its_part_stand_down(run, edited, change):
     change(edited)
-    seen = run(**REMOTE)
-    assert stood_down(seen) == ["git_provider", "codec"]
-    assert (seen["is_our_gitfs"], seen["is_our_codec"]) == (False, False)
-    assert len(seen["warnings"]) == 2
+    result = run(**REMOTE)
+    assert stood_down(result) == ["git_provider", "codec"]
+    assert (result["is_our_gitfs"], result["is_our_codec"]) == (False, False)
+    assert len(result["warnings"]) == 2
     for part, name in (("git_provider", f"{GITFS}.GitFS.find_file"), ("codec", f"{PAYLOAD}.loads")):
-        assert seen["parts"][part]["unreviewed"] == [name]
-        assert name in seen["parts"][part]["reason"]
-        assert name in str(seen["warnings"])
-        assert name in seen["findings"]["unreviewed_salt"]["message"]
+        assert result["parts"][part]["unreviewed"] == [name]
+        assert name in result["parts"][part]["reason"]
+        assert name in str(result["warnings"])
+        assert name in result["findings"]["unreviewed_salt"]["message"]
 
 
 def test_the_setting_turns_a_stand_down_into_the_warning(run, edited):
@@ -145,44 +148,44 @@ def test_other_changes_give_one_warning_for_all_parts(run, edited):
 
 
 def test_a_function_that_is_replaced_once_a_part_has_served_gives_the_warning(run):
-    seen = run(later="import salt.utils.gitfs as it; it.GitFS.find_file = lambda *_: None")
-    assert_runs_with_a_warning(seen, "GitFS.find_file")
+    result = run(later="import salt.utils.gitfs as gitfs; gitfs.GitFS.find_file = lambda *_: None")
+    assert_runs_with_a_warning(result, "GitFS.find_file")
 
 
 @pytest.mark.parametrize(
-    ("hiding", "remote"),
+    ("hide_providers", "remote"),
     [
         (NO_PROVIDER, "file:///nowhere"),
         # GitPython takes no credentials.
         (NO_PYGIT2, {"https://127.0.0.1:1/a": [{"user": "a"}, {"password": "b"}]}),
     ],
 )
-def test_the_provider_runs_where_salt_would_have_none(run, edited, hiding, remote):
+def test_the_provider_runs_where_salt_would_have_none(run, edited, hide_providers, remote):
     edited.insert(GITFS, "GitFS.find_file")
-    edited.at_start(hiding)
-    seen = run(**{**REMOTE, "gitfs_remotes": [remote], "gitfs_provider": "hotpath"})
-    assert_runs_with_a_warning(seen, "GitFS.find_file")
+    edited.at_start(hide_providers)
+    result = run(**{**REMOTE, "gitfs_remotes": [remote], "gitfs_provider": "hotpath"})
+    assert_runs_with_a_warning(result, "GitFS.find_file")
 
 
 def test_a_provider_that_is_only_named_stands_down_too(run, edited):
     edited.insert(GITFS, "GitFS.find_file")
-    seen = run(**REMOTE, hotpath=False, gitfs_provider="hotpath")
-    assert (stood_down(seen), seen["is_our_gitfs"]) == (["git_provider"], False)
+    result = run(**REMOTE, hotpath=False, gitfs_provider="hotpath")
+    assert (stood_down(result), result["is_our_gitfs"]) == (["git_provider"], False)
 
 
 def test_a_module_without_its_source_is_unreviewed(run, edited):
     edited.drop_source(PAYLOAD)
-    seen = run()
-    assert (stood_down(seen), seen["is_our_codec"]) == (["codec"], False)
-    assert "salt.payload (it has no .py file)" in seen["parts"]["codec"]["reason"]
+    result = run()
+    assert (stood_down(result), result["is_our_codec"]) == (["codec"], False)
+    assert "salt.payload (it has no .py file)" in result["parts"]["codec"]["reason"]
 
 
 def test_a_monitoring_seam_is_reported_like_a_part(run, edited):
-    edited.at_start("import salt.utils.reactor as it; it.ReactWrap.__init__ = lambda self: None")
-    seen = run()
-    assert stood_down(seen) == ["monitoring"]
-    (warning,) = seen["warnings"]
-    for text in (warning, seen["findings"]["part_stood_down"]["message"]):
+    edited.at_start(CHANGE_REACTOR)
+    result = run()
+    assert stood_down(result) == ["monitoring"]
+    (warning,) = result["warnings"]
+    for text in (warning, result["findings"]["part_stood_down"]["message"]):
         assert "monitoring" in text
         assert "ReactWrap.__init__ takes (self)" in text
 
@@ -195,7 +198,7 @@ def test_the_seams_declare_each_function_that_the_hooks_change():
             found = dict(vars(module))
             for name, kind in vars(module).items():
                 if isinstance(kind, type):
-                    found.update((f"{name}.{key}", it) for key, it in vars(kind).items())
+                    found.update((f"{name}.{key}", member) for key, member in vars(kind).items())
             return found
 
         def home(module, name):

@@ -16,7 +16,7 @@ import salt.utils.gitfs
 import salt.version
 import yaml
 
-from saltext.hotpath._monitoring import metrics, sighting
+from saltext.hotpath._monitoring import daemon_info, metrics
 from tests.support.daemons import Minion, scratch_folder
 from tests.support.fleet import Fleet, PillarMaster, stuck_workers
 from tests.support.git import Repository, declared_options, pillar_files
@@ -91,13 +91,14 @@ def minion(root, master):
 
 @pytest.fixture
 def alerts(master):
-    """Waits for an alert, and returns its data."""
+    """A function that waits for the alert with a given tag, and returns its data."""
     with master.events() as events:
         yield lambda tag: until(lambda: events.seen(f"salt/hotpath/{tag}"), tag)[0][1]
 
 
 @contextlib.contextmanager
 def edited(node, **changes):
+    """Change a running daemon's config on disk, and restore it afterwards."""
     before = dict(node.config)
     node.configure(**changes)
     try:
@@ -111,32 +112,32 @@ def test_the_masters_status(master, minion, upstream):
     until(lambda: status(master)["remotes"][0]["last_success"], "the first fetch")
     shown = master.run("hotpath.status")
     assert (shown["daemon"]["state"], shown["daemon"]["pid"]) == ("running", master.process.pid)
-    assert {it["state"] for it in shown["parts"].values()} == {"on"}
+    assert {part["state"] for part in shown["parts"].values()} == {"on"}
     assert shown["versions"]["salt"] == salt.version.__version__
     assert re.match(r"\d+\.\d+", shown["versions"]["hotpath"])
     assert "libgit2" in shown["versions"]["libraries"]
     (remote,) = shown["remotes"]
     assert (remote["url"], remote["commit"]) == (upstream.url, upstream.git("rev-parse", "HEAD"))
     assert remote["cache_bytes"] > 0
-    until(lambda: status(master)["broker"].get("requests_total"), "the broker's figures")
+    until(lambda: status(master)["broker"].get("requests_total"), "the broker's statistics")
     assert status(master)["broker"]["pid"] == master.queue_process().pid
 
 
-def test_the_records_are_private(master, minion):
+def test_the_status_files_are_private(master, minion):
     for node in (master, minion):
         (folder,) = (node.root / "s").glob("hotpath-*")
         for path in (folder, folder / "daemon.json", folder / "client"):
             assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
 
 
-def test_a_jobs_requests_count_as_its_daemons(minion):
+def test_a_jobs_requests_are_counted_for_its_daemon(minion):
     before = status(minion)["client"]
     assert all(minion.ask("cp.cache_files", ["salt://probe"] * 20))
     after = status(minion)["client"]
     assert min(after[key] - before[key] for key in ("requests", "replies")) >= 20
 
 
-def test_a_beacons_figures_and_its_overflow(root, minion):
+def test_a_beacons_statistics_and_its_overflow_are_reported(root, minion):
     def beacon():
         return status(minion)["beacons"].get("inotify", {})
 
@@ -161,7 +162,7 @@ def test_a_beacons_figures_and_its_overflow(root, minion):
 def test_a_failing_remote_reaches_the_reactor_and_fails_the_doctor(
     root, master, minion, upstream, alerts
 ):
-    until(lambda: sighting.find("master", master.opts).read("reactor"), "the reactor")
+    until(lambda: daemon_info.find("master", master.opts).read("reactor"), "the reactor")
     upstream.path.rename(root / "away")
     try:
         failing = alerts("git/remote/failing")
@@ -172,7 +173,7 @@ def test_a_failing_remote_reaches_the_reactor_and_fails_the_doctor(
     finally:
         (root / "away").rename(upstream.path)
     assert done.returncode == 1
-    assert "remote_failing" in [it["check"] for it in json.loads(done.stdout)["findings"]]
+    assert "remote_failing" in [finding["check"] for finding in json.loads(done.stdout)["findings"]]
     assert alerts("git/remote/recovered")["remote"] == upstream.url
     assert not findings(master.opts, "remote_failing")
 
@@ -183,7 +184,7 @@ def test_a_lock_is_shown_and_its_recovery_announced_without_the_password(master,
     (remote,) = salt.utils.gitfs.GitPillar(master.opts, [f"master {url}"], **keys).remotes
 
     def lock():
-        (found,) = (it for it in status(master)["locks"] if it["role"] == "git_pillar")
+        (found,) = (entry for entry in status(master)["locks"] if entry["role"] == "git_pillar")
         assert PASSWORD not in str(found)
         return found["holder"], found["pid"]
 
@@ -203,7 +204,10 @@ def test_overload_is_announced_and_so_is_its_end(root, master, alerts):
     with Fleet(root / "fleet", master) as fleet:
         member = fleet.sign_in("member")
         until(lambda: status(master)["broker"].get("workers", 0) >= 3, "the workers")
-        until(lambda: status(master)["broker"].get("overloaded") is False, "a calm broker")
+        until(
+            lambda: status(master)["broker"].get("overloaded") is False,
+            "the broker not to be overloaded",
+        )
         with stuck_workers(master, member, 3):
             fleet.send(member.cheap_request())
             assert alerts("broker/overloaded")["oldest_wait_seconds"] >= 1
@@ -228,8 +232,8 @@ def test_metrics_as_text_and_as_a_scheduled_file(root, master, minion):
 def test_the_manual_names_each_key_and_metric(master, minion):
     def keys(value):
         if isinstance(value, dict):
-            return {*value, *(key for it in value.values() for key in keys(it))} - {"libraries"}
-        return {key for it in value for key in keys(it)} if isinstance(value, list) else set()
+            return {*value, *(key for item in value.values() for key in keys(item))} - {"libraries"}
+        return {key for item in value for key in keys(item)} if isinstance(value, list) else set()
 
     for node in (master, minion):
         shown = status(node)
@@ -257,7 +261,7 @@ def test_an_edited_config_awaits_a_restart_and_changes_no_status(master, minion)
         shown = status(master)
         (finding,) = findings(master.opts, "restart_awaited")
     assert shown["parts"]["git_provider"] == {"state": "on", "serving": True}
-    assert [it["url"] for it in shown["remotes"]] == master.config["gitfs_remotes"]
+    assert [remote["url"] for remote in shown["remotes"]] == master.config["gitfs_remotes"]
     assert "gitfs_remotes, hotpath." in finding["message"]
 
     with edited(minion, hotpath_inotify_backlog=99):
@@ -299,12 +303,15 @@ def test_a_killed_minion_is_dead_and_fails_the_doctor(minion):
         assert (done.returncode, "daemon_dead" in done.stdout) == (1, True)
 
 
-def test_a_killed_broker_is_dead_and_then_its_master(master):
+def test_a_killed_broker_and_then_its_killed_master_are_reported_dead(master):
     broker = master.queue_process()
-    # Frozen, nothing can replace it.
+    # Stop the master, so that it cannot restart the broker.
     master.signal(signal.SIGSTOP)
     broker.kill()
-    until(lambda: status(master)["broker"] == {"state": "dead", "pid": broker.pid}, "its death")
+    until(
+        lambda: status(master)["broker"] == {"state": "dead", "pid": broker.pid},
+        "the broker's death",
+    )
     assert findings(master.opts, "broker_down")
     master.stop()
     shown = status(master)

@@ -1,4 +1,4 @@
-"""The ``hotpath`` key in real programs, and what ``hotpath.status`` says of it."""
+"""The ``hotpath`` key in real programs, and what ``hotpath.status`` reports about it."""
 
 import importlib.metadata
 import multiprocessing
@@ -13,8 +13,7 @@ import salt.engines
 import salt.utils.process
 
 import saltext.hotpath
-from saltext.hotpath._core import daemon
-from saltext.hotpath._monitoring import metrics
+from saltext.hotpath._monitoring import metrics, recorder
 from tests.support.daemons import Master, Minion
 from tests.support.edited_salt import EditedSalt
 from tests.support.git import Repository
@@ -33,8 +32,8 @@ def test_an_unknown_part_logs_one_error_and_the_rest_runs(stock_master, scratch)
     assert "beacons, git_locks, git_provider, request_client, request_broker, codec" in error
 
 
-def test_the_quick_way_to_our_version_agrees_with_importlib():
-    assert daemon.installed_version() == importlib.metadata.version("saltext-hotpath")
+def test_our_fast_version_lookup_agrees_with_importlib():
+    assert recorder.installed_version() == importlib.metadata.version("saltext-hotpath")
 
 
 def test_the_runner_reports_the_masters_parts(scratch):
@@ -85,14 +84,14 @@ def test_a_beacon_alone_makes_a_masterless_daemon_report_until_it_is_stopped(scr
     try:
         wait_for(lambda: "alone" in status(minion)["beacons"], "the beacon", interval=0.3)
         os.kill(minion.loop_pid, signal.SIGTERM)
-        wait_for(lambda: status(minion)["daemon"]["state"] != "running", "its end", interval=0.3)
+        wait_for(lambda: status(minion)["daemon"]["state"] != "running", "the exit", interval=0.3)
     finally:
         minion.stop()
     assert (status(minion)["daemon"]["state"], status(minion)["beacons"]) == ("stopped", {})
 
 
-def test_a_killed_sender_of_alerts_comes_back_under_its_name(scratch):
-    def be_the_master():
+def test_a_killed_alert_forwarder_is_restarted_under_the_same_name(scratch):
+    def run_master():
         manager = salt.utils.process.ProcessManager()
         salt.engines.start_engines(Master(scratch, hotpath=["git_locks"]).opts, manager)
         (first,) = multiprocessing.active_children()
@@ -102,7 +101,7 @@ def test_a_killed_sender_of_alerts_comes_back_under_its_name(scratch):
         (second,) = multiprocessing.active_children()
         assert (first.name, second.name) == ("HotpathAlerts", "HotpathAlerts")
 
-    with Child(be_the_master) as child:
+    with Child(run_master) as child:
         assert child.wait() == 0
 
 
@@ -135,9 +134,9 @@ NO_MASTER = {"request_broker": "this is a minion"}
 )
 def test_a_part_without_work_is_on_and_not_serving(scratch, kind, settings, idle):
     parts = status(kind(scratch, hotpath=True, **settings))["parts"]
-    assert {it["state"] for it in parts.values()} == {"on"}
-    assert {part for part, it in parts.items() if not it["serving"]} == set(idle)
-    assert {part for part, it in parts.items() if "reason" in it} == set(idle)
+    assert {entry["state"] for entry in parts.values()} == {"on"}
+    assert {part for part, entry in parts.items() if not entry["serving"]} == set(idle)
+    assert {part for part, entry in parts.items() if "reason" in entry} == set(idle)
     for part, reason in idle.items():
         assert reason in parts[part]["reason"]
 
@@ -146,11 +145,11 @@ def test_a_master_on_unreviewed_salt_decides_once_for_all_its_processes(scratch)
     edited = EditedSalt(scratch / "salt")
     edited.insert("salt.utils.gitfs", "GitFS.find_file", "log.warning('The new check ran')")
     edited.insert("salt.crypt", "Crypticle.decrypt")
-    edited.at_start("import salt.minion as it; it.Minion.manage_beacons = lambda self: None")
+    edited.at_start("from salt.minion import Minion; Minion.manage_beacons = lambda self: None")
     repository = Repository(scratch / "repo", {"motd": "hello"})
     settings = {**GITFS, "gitfs_remotes": [repository.url], "hotpath": True}
     with Master(scratch / "master", env=edited.env, **settings) as master:
-        # An upgrade of the package under a running daemon must not change its mind.
+        # Changing Salt's files under a running daemon must not change the review's outcome.
         edited.file("salt.utils.gitfs").unlink()
         with Minion(scratch / "minion", master) as minion:
             wait_for(lambda: minion.ask("cp.get_file_str", "salt://motd") == "hello", "the file")
@@ -159,9 +158,11 @@ def test_a_master_on_unreviewed_salt_decides_once_for_all_its_processes(scratch)
         gauges = samples(metrics.render(status(master), ""))["hotpath_part_serving"]
     log = master.log()
     assert "The new check ran" in log
-    assert [log.count(it) for it in ("find_file", "Crypticle.decrypt", "manage_beacons")] == [1] * 3
-    assert [parts[it]["state"] for it in ("git_provider", "monitoring")] == ["stood down"] * 2
+    assert [log.count(name) for name in ("find_file", "Crypticle.decrypt", "manage_beacons")] == [
+        1
+    ] * 3
+    assert [parts[part]["state"] for part in ("git_provider", "monitoring")] == ["stood down"] * 2
     assert parts["request_broker"]["unreviewed"] == ["salt.crypt.Crypticle.decrypt"]
     assert "GitFS.find_file" in finding["message"]
-    serving = {it.labels["part"] for it in gauges if it.value}
+    serving = {gauge.labels["part"] for gauge in gauges if gauge.value}
     assert serving == {"git_locks", "request_client", "request_broker", "codec"}

@@ -1,7 +1,8 @@
-"""Raises alerts for the master's event bus.
+"""Raises alerts, which become events on the master's event bus.
 
-An alert is left as a small file, which one process of the master sends on (see `_status.courier`).
-So whoever raises it waits for no bus, and may exit at once.
+An alert is written to a spool directory as a small file, and the master's alert forwarder
+(`_monitoring.alert_forwarder`) sends it. So the process that raises an alert never waits for the
+bus, and may exit at once.
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ TAG_PREFIX = "salt/hotpath/"
 
 
 def fire(opts: Opts, tag: str, subject: str, data: Mapping[str, Any]) -> None:
-    """Have ``salt/hotpath/<tag>`` fired with `data`. This never raises, and needs a master.
+    """Queue the event ``salt/hotpath/<tag>``. This never raises, and does nothing off a master.
 
-    `subject` names what the alert is about, and is not sent. The alerts of one subject are its
-    states: some are skipped if they come too fast, but never the last.
+    `subject` identifies what the alert is about, such as one remote, and is not sent. The alerts of
+    one subject report its successive states. If they come too fast the forwarder skips some, but
+    never the latest.
     """
     try:
         if opts.get("__role") == "master":
@@ -29,17 +31,19 @@ def fire(opts: Opts, tag: str, subject: str, data: Mapping[str, Any]) -> None:
             path = spool(opts) / f"{store.digest((tag, subject))}.json"
             store.write(path, {**alert, "data": redacted(data)})
     except FileNotFoundError:
-        pass  # No master that sends alerts has run here.
+        pass  # There is no spool directory, since no master with a part on has run here.
     except Exception as error:
         cause = getattr(error, "strerror", None) or repr(error)
         log_once.warning(f"Cannot raise the alert {TAG_PREFIX}{tag}: {cause}")
 
 
 def spool(opts: Opts) -> Path:
-    """Return the folder where alerts wait."""
+    """Return the spool directory, where alerts wait for the forwarder."""
     return store.folder(opts["sock_dir"], "master") / "alerts"
 
 
 def redacted(data: Mapping[str, Any]) -> dict[str, Any]:
     """Return an alert's data with each URL in it redacted."""
-    return {key: redact.text(it) if isinstance(it, str) else it for key, it in data.items()}
+    return {
+        key: redact.text(value) if isinstance(value, str) else value for key, value in data.items()
+    }

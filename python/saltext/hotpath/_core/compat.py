@@ -1,4 +1,4 @@
-"""How Salt's versions differ. Each difference is told by a feature, not by a number."""
+"""Differences between Salt's versions, each detected by feature and not by version number."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def tornado(module: str) -> Any:
 
 
 def git_machine_id(provider: Any) -> str | None:
-    """Return the id that a git provider writes into its locks, from 3006.9 and 3007.2 on."""
+    """Return the machine id that a provider writes into its locks, from 3006.9 and 3007.2 on."""
     return str(provider.mach_id) if hasattr(provider, "mach_id") else None
 
 
@@ -36,9 +36,10 @@ def git_lock_set_message(provider: Any, lock_type: str) -> str:
 
 @functools.cache
 def gitfs_links_may_leave_root() -> bool:
-    """Return whether gitfs serves a link to a file outside ``root``.
+    """Return whether gitfs serves a symlink to a file outside ``root``.
 
-    Stock resolves a link with this function, which drops a leading ``..`` from Salt 3008.6 on.
+    Stock resolves a symlink with ``salt.utils.path.join``, which drops a leading ``..`` from Salt
+    3008.6 on.
     """
     import salt.utils.path
 
@@ -46,25 +47,27 @@ def gitfs_links_may_leave_root() -> bool:
 
 
 def fixed_git_options(role: str) -> dict[str, tuple[str, ...]]:
-    """Return the options that a git role's constructor declares, whatever its caller passes.
+    """Return the per-remote options that a git role's constructor sets, whatever it is passed.
 
-    They are keyed by the constructor's argument. Before Salt 3008.7 there are none.
+    The keys are the constructor's argument names. Before Salt 3008.7 the result is empty.
     """
     import salt.utils.gitfs
 
     prefix, stock = role.removeprefix("git_"), vars(salt.utils.gitfs)
     arguments = ("per_remote_overrides", "per_remote_only", "global_only")
-    constants = {it: f"{prefix}_{it}".upper() for it in arguments}
-    return {it: tuple(stock[name]) for it, name in constants.items() if name in stock}
+    constants = {argument: f"{prefix}_{argument}".upper() for argument in arguments}
+    return {argument: tuple(stock[name]) for argument, name in constants.items() if name in stock}
 
 
 def closes_beacons_on_refresh() -> bool:
+    """Return whether Salt closes the beacons of the minion's config when it reloads them."""
     import salt.beacons
 
     return hasattr(salt.beacons.Beacon, "close_beacons")
 
 
 def reclaims_some_git_locks() -> bool:
+    """Return whether Salt removes a git lock when its holder ends in some orderly ways."""
     import salt.utils.gitfs
 
     return hasattr(salt.utils.gitfs, "gitfs_finalize_cleanup")

@@ -1,4 +1,4 @@
-"""What the kernel tells of processes."""
+"""Reads facts about processes from proc(5)."""
 
 from __future__ import annotations
 
@@ -9,23 +9,27 @@ from pathlib import Path
 
 
 class _Stat:
+    """The fields of ``/proc/<pid>/stat`` that we use. `fields` starts after the command's name."""
+
     def __init__(self, fields: list[str]) -> None:
         self.parent = int(fields[1])
-        #: Clock ticks from the boot to its start.
+        #: The start time, in clock ticks since boot.
         self.start = int(fields[19])
 
 
 def identity(pid: int) -> str | None:
-    """Return what tells a live process from any other that has had its pid, in any boot."""
+    """Return ``<boot id>/<pid>/<start time>``, which is unique though pids are reused."""
     stat = _stat(pid)
-    boot = text("/proc/sys/kernel/random/boot_id").strip()
+    boot = read_text("/proc/sys/kernel/random/boot_id").strip()
     return None if stat is None else f"{boot}/{pid}/{stat.start}"
 
 
-def is_alive(pid: int, known_as: str | None) -> bool:
+def is_alive(pid: int, expected_identity: str | None) -> bool:
+    """Return whether the process `pid` runs, and is still the one with that `identity`."""
     if os.path.exists(f"/proc/{pid}"):
-        return identity(pid) == known_as
-    # With hidepid, a daemon that has changed its user is hidden even from that user.
+        return identity(pid) == expected_identity
+    # If /proc is mounted with hidepid, a daemon that has switched user is hidden even from its new
+    # user.
     try:
         os.kill(pid, 0)
     except OSError:
@@ -41,18 +45,18 @@ def start_time(pid: int) -> float | None:
 
 
 def runs_salt(pid: int) -> bool:
-    return "salt" in text(f"/proc/{pid}/cmdline")
+    return "salt" in read_text(f"/proc/{pid}/cmdline")
 
 
-def family(pid: int) -> list[int]:
-    """Return a process and its descendants."""
+def process_tree(pid: int) -> list[int]:
+    """Return the pids of a process and of all its descendants."""
     children: dict[int, list[int]] = {}
-    for other, parent in processes():
-        children.setdefault(parent, []).append(other)
-    found = [pid]
-    for member in found:
-        found += children.pop(member, ())
-    return found
+    for child, parent in processes():
+        children.setdefault(parent, []).append(child)
+    tree = [pid]
+    for member in tree:
+        tree += children.pop(member, ())
+    return tree
 
 
 def processes() -> Iterator[tuple[int, int]]:
@@ -63,12 +67,13 @@ def processes() -> Iterator[tuple[int, int]]:
 
 
 def _stat(pid: int) -> _Stat | None:
-    fields = text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    """Return None if the process is gone or a zombie."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return _Stat(fields) if fields and fields[0] != "Z" else None
 
 
-def text(path: str) -> str:
-    """Return what a file holds, or nothing if it cannot be read."""
+def read_text(path: str) -> str:
+    """Return a file's content, or an empty string if it cannot be read."""
     try:
         return Path(path).read_bytes().decode("latin-1")
     except OSError:

@@ -1,7 +1,7 @@
-"""Keeps the secrets in a remote's URL out of all that is shown, and hides whatever may be one.
+"""Removes the secrets in a git remote's URL from text, and hides whatever might be a secret.
 
-The status needs this where the native module is not loaded, so ``src/git/redact.rs`` has the same
-rule. The cases in ``tests/redaction.tsv`` hold both, and ``docs/monitoring.md`` states it.
+``src/git/`` implements the same rule in Rust. This copy exists because the status must work without
+the native module. ``tests/redaction.tsv`` tests both, and ``docs/monitoring.md`` states the rule.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from collections.abc import Iterable, Iterator
 
 REDACTED = "<redacted>"
 
-#: Hiding a shorter secret wherever it occurs would garble a message, and so give the secret away.
+#: A shorter secret is not searched for in messages. It would match inside ordinary words, and the
+#: gaps would reveal it.
 _MIN_SECRET_LENGTH = 4
-#: A shorter user beside a password is taken for a name, such as ``salt``, and not for a token.
+#: If a login has a password, a shorter user counts as a name, such as ``salt``, and not as a token.
 _MIN_TOKEN_LENGTH = 12
 
 _BRANCH = re.compile(r"\s*[^\s:/][^\s:]*\s+", re.ASCII)
@@ -26,28 +27,29 @@ _OPENERS, _CLOSERS = "'\"`([{", "'\"`)]}:,."
 
 
 def remote(written: str) -> str:
-    """Return one URL, which may follow the name of a branch, without its login and query."""
+    """Redact the login and the query of one URL. A branch name may precede it, as in git_pillar."""
     branch, url = _split_branch(written)
     return branch + _Url(url).redacted()
 
 
 def text(message: str, remotes: Iterable[str] = (), secrets: Iterable[str] = ()) -> str:
-    """Redact each URL in `message`. Hide `secrets`, and those of `remotes`, anywhere in it."""
+    """Redact each URL in `message`. Also hide `secrets`, and those in `remotes`, anywhere in it."""
     urls = [_Url(_split_branch(written)[1]) for written in remotes]
     for url in urls:
         message = message.replace(url.scheme + url.rest, url.redacted())
     known = {*secrets, *(secret for url in urls for secret in url.secrets())}
     known |= {urllib.parse.unquote(secret) for secret in known}
-    for secret in sorted(known, key=lambda it: (-len(it), it)):
+    for secret in sorted(known, key=lambda secret: (-len(secret), secret)):
         if len(secret) >= _MIN_SECRET_LENGTH:
             pieces = message.split(REDACTED)
             message = REDACTED.join(piece.replace(secret, REDACTED) for piece in pieces)
-    message = re.sub(r"\S+", lambda found: _redact_word(found[0]), message, flags=re.ASCII)
+    message = re.sub(r"\S+", lambda match: _redact_word(match[0]), message, flags=re.ASCII)
 
-    # A client takes a login such as me:12/ab for a host, a port and a path, and names each apart.
+    # A git client reads a login such as me:12/ab as a host, a port and a path, and its error may
+    # quote each piece separately.
     misread = {word.lower() for url in urls for word in _WORD.findall(url.misread_login())}
     return REDACTED.join(
-        _WORD.sub(lambda found: REDACTED if found[0].lower() in misread else found[0], piece)
+        _WORD.sub(lambda match: REDACTED if match[0].lower() in misread else match[0], piece)
         for piece in message.split(REDACTED)
     )
 
@@ -62,11 +64,13 @@ def provider_text(message: str, provider: object) -> str:
 
 
 def _split_branch(written: str) -> tuple[str, str]:
-    end = found.end() if (found := _BRANCH.match(written)) else 0
+    """Split ``<branch> <url>``. The branch keeps its trailing space, and may be empty."""
+    end = match.end() if (match := _BRANCH.match(written)) else 0
     return written[:end], written[end:]
 
 
 def _redact_word(word: str) -> str:
+    """Redact `word` if it may be a URL. Quotes and punctuation around it are kept."""
     start = len(word) - len(word.lstrip(_OPENERS))
     url = word[start:].rstrip(_CLOSERS)
     may_be_url = (
@@ -83,18 +87,19 @@ def _has_parameter(url: str) -> bool:
 
 
 class _Url:
-    """A URL, cut into its scheme and the rest, and where in the rest a secret may be."""
+    """A URL, split into its scheme and the rest, with the spans of the rest that may be secret."""
 
     def __init__(self, url: str) -> None:
-        found = _SCHEME_END.search(url)
-        if found and re.search("[:@?#&;]", url[: found.start()].replace("::", "")):
-            found = None
-        self.scheme, self.rest = (url[: found.end()], url[found.end() :]) if found else ("", url)
-        #: All of `rest` before the first index is hidden, and all from the second on.
+        match = _SCHEME_END.search(url)
+        if match and re.search("[:@?#&;]", url[: match.start()].replace("::", "")):
+            match = None
+        self.scheme, self.rest = (url[: match.end()], url[match.end() :]) if match else ("", url)
+        #: ``rest[:login_end]`` and ``rest[query_start:]`` are hidden.
         self.login_end, self.query_start = self._find_secrets(self.scheme.lower(), self.rest)
 
     @staticmethod
     def _find_secrets(scheme: str, rest: str) -> tuple[int, int]:
+        """Return where the login ends and where the query starts, as indexes into `rest`."""
         end = len(rest)
         if scheme and not scheme.endswith("://"):
             return end, end
@@ -105,9 +110,14 @@ class _Url:
             return 0, mark.end() if mark and _has_parameter(rest) else end
 
         at, slash = rest.rfind("@"), rest.find("/")
-        # Up to here is a login, in which only ? and # could also start a query.
+        # The text before this index is a login. There, & and ; are ordinary characters, and only ?
+        # and # can start a query.
         login_limit = min(at, slash) if slash >= 0 else at
-        marks = (it for it in _QUERY_MARK.finditer(rest) if it[0] in "?#" or it.end() > login_limit)
+        marks = (
+            match
+            for match in _QUERY_MARK.finditer(rest)
+            if match[0] in "?#" or match.end() > login_limit
+        )
         mark = next(marks, None)
         query_start = mark.end() if mark else end
         if at >= 0:
@@ -123,7 +133,7 @@ class _Url:
         return self.scheme + login + self.rest[self.login_end : self.query_start] + query
 
     def secrets(self) -> Iterator[str]:
-        """Yield the hidden parts, and the pieces of them that a message may quote alone."""
+        """Yield the hidden spans, and each piece of them that a message may quote by itself."""
         login, query = self.rest[: self.login_end], self.rest[self.query_start :]
         user, _, password = login.partition(":")
         yield from (login, password, query)
@@ -134,16 +144,18 @@ class _Url:
             yield from (parameter, value, *(value or parameter).split("/"))
 
     def misread_login(self) -> str:
+        """Return the login, if a git client could mistake it for a host, a port or a path."""
         login = self.rest[: self.login_end]
         return login if re.search("[/?#]", login) or not self.scheme else ""
 
 
-def _is_ssh_user(scheme: str, login: str, place: str) -> bool:
-    """Over SSH a plain user is no secret. Over HTTP it is where tokens go."""
+def _is_ssh_user(scheme: str, login: str, location: str) -> bool:
+    """Return whether `login` is a plain SSH user. Over HTTP, a plain user may be a token."""
     if re.search("[:/@%?#]", login):
         return False
     if scheme:
         return scheme.endswith(("ssh://", "ssh+git://"))
-    # As in git@host:path. With only a number after the colon, it may be a proxy.
-    host, colon, path = place.partition(":")
+    # The scp-like form, git@host:path. If only a number follows the colon, it may be a proxy's
+    # token@host:port instead.
+    host, colon, path = location.partition(":")
     return bool(colon) and "/" not in host and not re.fullmatch("[0-9]+/?", path)

@@ -1,7 +1,7 @@
-"""The private files through which a daemon's processes tell others what they do.
+"""Reads and atomically writes the small JSON files of monitoring: status files and alerts.
 
-Each daemon has a folder in Salt's ``sock_dir``, which is in memory on most systems, and which no
-command that clears a cache touches.
+Each daemon has a private folder for them in Salt's ``sock_dir``, which is a tmpfs on most systems,
+and which no command that clears a cache touches.
 """
 
 from __future__ import annotations
@@ -15,55 +15,58 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+#: The ``format`` key of each JSON file. The request counters' binary file has its own version.
 FORMAT = 1
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def folder(sock_dir: str, role: str, minion_id: object = None) -> Path:
-    """Return a daemon's folder. Minions may share a ``sock_dir``, so theirs go by id."""
+    """Return a daemon's status folder. Minions may share a ``sock_dir``, so theirs go by id."""
     return Path(sock_dir, f"hotpath-{role}" + (f"-{digest(minion_id)}" if role == "minion" else ""))
 
 
 def is_guest(opts: Mapping[str, Any]) -> bool:
-    """Return whether this process is root while the daemon that has `opts` is not, as in salt-ssh.
+    """Return whether this process is root though the daemon of `opts` is not, as in salt-ssh.
 
-    A guest has another home, keys and environment, so its fetches say nothing of the daemon's.
+    Such a guest has another home, other keys and another environment, so the outcome of its fetches
+    says nothing about the daemon's.
     """
     return os.geteuid() == 0 and opts.get("user", "root") != "root"
 
 
 def digest(value: object) -> str:
-    """Return a short name for any text."""
+    """Return a short hash of `value`, which is safe as a file name."""
     return hashlib.sha256(str(value).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def write(path: Path, record: Mapping[str, Any]) -> None:
-    replace(path, json.dumps({"format": FORMAT, **record}, default=str), mode=0o600)
+def write(path: Path, content: Mapping[str, Any]) -> None:
+    """Replace the JSON file at `path`. Only its owner can read it."""
+    replace(path, json.dumps({"format": FORMAT, **content}, default=str), mode=0o600)
 
 
-def read(path: Path) -> Record | None:
-    """Return the record at `path`, unless it is missing, garbled or of another format."""
+def read(path: Path) -> JsonObject | None:
+    """Return the content of a JSON file, or None if it is missing, corrupt or of another format."""
     try:
-        record = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    is_ours = isinstance(record, dict) and record.pop("format", None) == FORMAT
-    return record if is_ours else None
+    is_valid = isinstance(content, dict) and content.pop("format", None) == FORMAT
+    return content if is_valid else None
 
 
 def replace(path: Path, text: str, *, mode: int) -> None:
-    """Give `path` new content in one step."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".hotpath-", suffix=".tmp")
+    """Replace the file at `path` atomically, by renaming a temporary file over it."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".hotpath-", suffix=".tmp")
     try:
         with open(descriptor, "w", encoding="utf-8", newline="") as file:
             os.fchmod(descriptor, mode)
             if os.geteuid() == 0 and not mode & 0o044:
-                # Root must not leave a daemon that has another user a file that it cannot read.
+                # The daemon may run as another user, who must be able to read this private file.
                 os.fchown(descriptor, path.parent.stat().st_uid, -1)
             file.write(text)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
         raise

@@ -1,6 +1,7 @@
-"""The git provider: stand-ins for Salt's ``GitFS``, ``GitPillar`` and ``WinRepo``.
+"""The git provider: replacements for Salt's ``GitFS``, ``GitPillar`` and ``WinRepo``.
 
-This module says which roles they serve. Only the others load the native module.
+This module decides which roles they serve. Every Salt program imports it, so it must not import the
+native module.
 """
 
 from __future__ import annotations
@@ -21,18 +22,18 @@ from saltext.hotpath._core import parts
 
 PART = "git_provider"
 NAME = "hotpath"
-ROLES = ("gitfs", "git_pillar", "winrepo")
+ROLES = config.GIT_ROLES
 
-#: A Python that was built with old headers lacks the name.
+#: ``fcntl.F_OFD_SETLK``, which a Python that was built with old kernel headers lacks.
 _F_OFD_SETLK = 37
 
 
 class NeedsStockError(Exception):
-    """A constructor was given something that only stock's own classes can honour."""
+    """A constructor got an argument that only stock's own classes support."""
 
 
 class Declared(NamedTuple):
-    """The options that the caller of a constructor says its remotes have."""
+    """The names of the options that a constructor's caller allows on its remotes."""
 
     per_remote_overrides: tuple[str, ...] = ()
     per_remote_only: tuple[str, ...] = ("name",)
@@ -41,11 +42,11 @@ class Declared(NamedTuple):
     @classmethod
     def of(cls, *args: Iterable[str], **kwargs: Iterable[str]) -> Declared:
         """Take the arguments as Salt's ``init_remotes`` does."""
-        return cls(*map(tuple, args), **{name: tuple(it) for name, it in kwargs.items()})
+        return cls(*map(tuple, args), **{name: tuple(options) for name, options in kwargs.items()})
 
 
 def is_named(role: str, opts: config.Opts) -> bool:
-    """Return whether the operator has asked for this provider by name."""
+    """Return whether the config has ``<role>_provider: hotpath``."""
     return str(opts.get(f"{role}_provider")).strip().lower() == NAME
 
 
@@ -54,7 +55,7 @@ def may_be_commit_id(name: str) -> bool:
 
 
 def serves(role: str, opts: config.Opts) -> bool:
-    """Return whether this provider does the work of `role`."""
+    """Return whether our provider, and not one of Salt's, serves `role`."""
     if not is_named(role, opts) and (
         opts.get(f"{role}_provider") or not parts.is_on(PART, opts) or _stock_would_run_git()
     ):
@@ -65,7 +66,7 @@ def serves(role: str, opts: config.Opts) -> bool:
 
 @functools.lru_cache(16)
 def _require_kernel_locks(cachedir: str) -> None:
-    """Stand down if there are none. Any other fault is left for an update to report."""
+    """Stand down if `cachedir` does not support locks. An update reports any other error."""
     whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
     try:
         os.makedirs(cachedir, exist_ok=True)
@@ -73,11 +74,15 @@ def _require_kernel_locks(cachedir: str) -> None:
             fcntl.fcntl(probe, _F_OFD_SETLK, whole_file)
     except OSError as error:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            parts.stand_down(PART, f"the filesystem of {cachedir} has no kernel locks")
+            reason = f"the filesystem of {cachedir} has no kernel locks"
+            parts.stand_down(PART, reason, kind=parts.NO_KERNEL_LOCKS)
 
 
 def _stock_would_run_git() -> bool:
-    """The git command may rely on ``~/.ssh/config`` or credential helpers, which we do not read."""
+    """Return whether stock would pick GitPython or gitcli, which run the ``git`` command.
+
+    The site may then rely on ``~/.ssh/config`` or credential helpers, which we do not read.
+    """
     import salt.utils.gitfs as stock
 
     if stock.PYGIT2_VERSION:

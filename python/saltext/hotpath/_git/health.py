@@ -1,6 +1,7 @@
-"""How each remote is doing, for the status. This fetches nothing, waits for nobody, writes nothing.
+"""`RemoteHealth`, the record of how a remote is doing, and how to read it from our caches.
 
-It loads the native module only if this provider serves a role.
+Nothing here fetches, waits for a lock or writes. The native module is loaded only if our provider
+serves a role. `_monitoring.stock_remotes` fills the same record for Salt's providers.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from saltext.hotpath import _git, config
+from saltext.hotpath._git.configured import entries as configured_entries
 
 if TYPE_CHECKING:
     from saltext.hotpath._git.remote import Remote
 
 
 class Configured(TypedDict):
-    """What it takes to find a remote's cache and read it. It is plain data, with no secrets."""
+    """What is needed to find and read a remote's cache. ``daemon.json`` stores it: no secrets."""
 
     role: str
     url: str
@@ -29,25 +31,27 @@ class Configured(TypedDict):
 
 
 class RemoteHealth(NamedTuple):
-    """Times are Unix times. What has not happened yet is None."""
+    """The state of a remote under any provider. Times are Unix times, or None for never."""
 
     role: str
     #: With any login redacted.
     url: str
     name: str | None
-    #: The base or the configured branch, and the commit that is served for it.
-    ref: str
+    #: The base or the configured branch. `commit` is the commit that is served for that ref.
+    ref: str | None
     commit: str | None
     last_success: float | None
-    #: It stays after a recovery.
+    #: Kept after the remote has recovered.
     last_error: str | None
     last_error_time: float | None
     failing_since: float | None
     #: The seconds that the last update took.
     duration: float | None
     cache_bytes: int
-    #: The cache, which holds ``update.lk`` during an update. Remotes may share one.
-    folder: str
+    #: The cache's folder, which holds ``update.lk`` during an update. Remotes may share one.
+    folder: str | None
+    #: Under a stock provider, this, `ref` and `folder` are None until the first fetch.
+    provider: str | None
 
 
 def remotes(opts: config.Opts) -> list[RemoteHealth]:
@@ -56,43 +60,45 @@ def remotes(opts: config.Opts) -> list[RemoteHealth]:
 
 
 def configured(opts: config.Opts) -> list[Configured]:
-    """List those remotes. A daemon can keep this, since its config may be edited while it runs."""
+    """List the remotes that our provider serves, in a form that a daemon can store.
+
+    The status uses the stored list, since the config may be edited while the daemon runs.
+    """
     if not any(_git.serves(role, opts) for role in _git.ROLES):
         return []
     return [
         Configured(
-            role=it.role,
-            url=it.native.redact(it.url),
-            name=it.name,
-            identity=it.identity(),
-            refs=[it.main_ref, *filter(None, [it.fallback])],
-            ref_types=it.ref_types,
+            role=remote.role,
+            url=remote.native.redact(remote.url),
+            name=remote.name,
+            identity=remote.identity(),
+            refs=[remote.main_ref, *filter(None, [remote.fallback])],
+            ref_types=remote.ref_types,
         )
-        for it in _served(opts)
+        for remote in _served(opts)
     ]
 
 
 def describe(opts: config.Opts, entries: Iterable[Configured]) -> list[RemoteHealth]:
-    """Of `opts`, only ``cachedir`` is read."""
-    found = (_describe(opts, entry) for entry in entries)
+    """Read the health of each remote from its cache. Of `opts`, only ``cachedir`` is used."""
+    described = (_describe(opts, entry) for entry in entries)
     # Every config has Salt's default winrepo remotes, whether or not anyone uses them.
-    return [it for it in found if it.role != "winrepo" or os.path.isdir(it.folder)]
+    return [
+        remote
+        for remote in described
+        if remote.role != "winrepo" or os.path.isdir(remote.folder or "")
+    ]
 
 
 def _served(opts: config.Opts) -> Iterator[Remote]:
-    """Leave out an entry that is refused. The reason is logged."""
+    """Yield each remote that our provider serves. An invalid entry is logged and skipped."""
     from salt.exceptions import FileserverConfigError
 
     from saltext.hotpath._git import fileserver, options, pillar, winrepo
 
-    has_gitfs = any(it in (opts.get("fileserver_backend") or ()) for it in ("git", "gitfs"))
-    for role, blocks in (
-        (fileserver.GitFS, [opts.get("gitfs_remotes")] if has_gitfs else []),
-        (pillar.GitPillar, pillar.configured_blocks(opts)),
-        (winrepo.WinRepo, [opts.get("winrepo_remotes"), opts.get("winrepo_remotes_ng")]),
-    ):
+    for role in (fileserver.GitFS, pillar.GitPillar, winrepo.WinRepo):
         if _git.serves(role.role, opts):
-            for entry in (entry for block in blocks for entry in block or ()):
+            for entry in configured_entries(role.role, opts):
                 with contextlib.suppress(FileserverConfigError):
                     yield role.remote_class(opts, options.Options(role.role, opts, entry))
 
@@ -121,4 +127,5 @@ def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
         duration=health.duration,
         cache_bytes=cache.cache_size(),
         folder=cache.folder,
+        provider=_git.NAME,
     )

@@ -1,8 +1,9 @@
-"""The only code that changes Salt: one file for each seam that `_seams` lists.
+"""The monkey patches that connect the parts to Salt: one file for each seam in `_seams`.
 
 Each file has a ``wrap(module)``, which runs once Salt has imported that module. It checks the
-module's shape before it changes anything, and its wrappers call the stock code unless the options
-of the call turn the part on. It must not import the native module until then.
+signatures that it depends on before it changes anything. Its wrappers call the stock code unless
+the options of the call turn the part on, and must not import the native module until then. See
+``docs/internals/hooks.md``.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import importlib
 from collections.abc import Iterator
 from types import ModuleType
 
+from saltext.hotpath import config
 from saltext.hotpath._core import parts
 from saltext.hotpath._hooks import _imports, _seams
 from saltext.hotpath._hooks._seams import Seam
@@ -20,23 +22,36 @@ from saltext.hotpath._hooks._seams import Seam
 
 def install() -> None:
     """Wrap each seam now, or as soon as Salt imports it."""
+    parts.seam_checker = _SeamChecker()
     for seam in _seams.SEAMS:
-        _imports.after_import(seam.salt_module, functools.partial(_take_over, seam))
+        _imports.after_import(seam.salt_module, functools.partial(_apply_hook, seam))
 
 
-def leave_out_masters_seams() -> None:
-    """This program is a minion, which imports much of the master's code and never runs it."""
-    _seams.leave_out_masters()
+def skip_master_seams() -> None:
+    """Skip the master's seams in ``salt-minion``, which imports that code but never runs it."""
+    _seams.skip_master_seams()
 
 
-def check(part: str) -> None:
-    """Import the seams of `part`, so that an obstacle is known before Salt first uses them."""
-    for seam in _seams.of(part):
-        with _standing_down_on_error(seam):
-            importlib.import_module(seam.salt_module)
+class _SeamChecker(parts.SeamChecker):
+    """Imports the review only on demand, since a program with every part off needs none."""
+
+    def review(self, names: list[str], opts: config.Opts) -> None:
+        from saltext.hotpath._hooks import _review_policy
+
+        _review_policy.review(names, opts)
+
+    def review_again(self, part: str) -> None:
+        from saltext.hotpath._hooks import _review_policy
+
+        _review_policy.review_again(part)
+
+    def import_seams(self, part: str) -> None:
+        for seam in _seams.of(part):
+            with _standing_down_on_error(seam):
+                importlib.import_module(seam.salt_module)
 
 
-def _take_over(seam: Seam, module: ModuleType) -> None:
+def _apply_hook(seam: Seam, module: ModuleType) -> None:
     if seam.hook is None or not _seams.is_used(seam):
         return
     with _standing_down_on_error(seam):

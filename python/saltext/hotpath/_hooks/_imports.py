@@ -1,4 +1,4 @@
-"""Runs a callback once a module has been imported, without importing it sooner than Salt would."""
+"""Post-import hooks: run a callback once a module is imported, without importing it early."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 Callback = Callable[[ModuleType], None]
 
+#: The callbacks for each module that is not imported yet.
 _waiting: dict[str, list[Callback]] = {}
 
 
@@ -24,7 +25,7 @@ def after_import(name: str, callback: Callback) -> None:
 
 
 class _Finder:
-    """Lets the other finders find an awaited module, and listens in on its loader."""
+    """A ``sys.meta_path`` finder that delegates to the others, and wraps the loader they find."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -36,14 +37,14 @@ class _Finder:
                 continue
             spec = finder.find_spec(name, path, target)
             if spec is not None:
-                listener: Any = _Listener(spec)
-                spec.loader = listener
+                loader: Any = _NotifyingLoader(spec)
+                spec.loader = loader
                 return spec
         return None
 
 
-class _Listener:
-    """Stands in for a module's loader until the module runs."""
+class _NotifyingLoader:
+    """A proxy for a module's loader. It restores the real loader, runs it, and then calls back."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec

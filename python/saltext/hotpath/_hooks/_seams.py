@@ -1,7 +1,7 @@
-"""Each place where we change Salt, and each piece of Salt's code that the change depends on.
+"""The seam table: each place where we patch Salt, and the Salt code that the patch depends on.
 
-Names are separated by white space. ``Class.*`` stands for a class and all of its members, new ones
-too, and ``*`` for a whole module. A name may be missing from some releases of Salt.
+Names are separated by white space. ``Class.*`` matches a class and all of its members, including
+new ones, and ``*`` matches a whole module. A name may be missing from some releases of Salt.
 
 After a change to the names here, run ``make audit-salt SALT=reviewed``.
 """
@@ -17,6 +17,8 @@ Names = Mapping[str, str]
 
 
 class Seam:
+    """One Salt module that one hook patches for one part."""
+
     def __init__(
         self,
         part: str,
@@ -31,17 +33,17 @@ class Seam:
     ) -> None:
         self.part = part
         self.salt_module = salt_module
-        #: The file of this package that changes `salt_module`. None if it is installed elsewhere.
+        #: The module of `_hooks` that patches `salt_module`. None if other code installs the hook.
         self.hook = hook
         #: Functions of `salt_module` that still run, so the hook checks only their parameters.
         self.wraps = wraps
-        #: Code that does not run while the part is on. A fix in it would not reach us.
+        #: Code that does not run while the part is on, so a fix in it would have no effect.
         self.replaces = replaces or {}
-        #: The same, for code that checks input from a minion or from the network.
+        #: Replaced code that validates input from a minion or from the network.
         self.replaces_checks = replaces_checks or {}
         #: Code that still runs, and whose inner workings we depend on.
         self.relies_on = relies_on or {}
-        #: False if only a master's own processes run what it wraps, whoever imports it.
+        #: False if only a master's processes run the patched code, though a minion imports it.
         self.on_minions = on_minions
 
     def fingerprinted(self) -> tuple[Names, ...]:
@@ -260,21 +262,26 @@ SEAMS: tuple[Seam, ...] = (
     ),
     # The package installs `loader_files` itself, since a damaged install needs it too.
     Seam(MONITORING, "salt.loader.lazy", None, wraps="LazyLoader._refresh_file_mapping"),
-    Seam(MONITORING, "salt.master", "daemons", wraps="Master.start"),
-    Seam(MONITORING, "salt.minion", "daemons", wraps="MinionManager.tune_in SyndicManager.tune_in"),
-    Seam(MONITORING, "salt.minion", "beacon_changes", wraps="Minion.manage_beacons"),
-    Seam(MONITORING, "salt.engines", "alert_courier", wraps="start_engines", on_minions=False),
+    Seam(MONITORING, "salt.master", "monitoring_daemons", wraps="Master.start"),
+    Seam(
+        MONITORING,
+        "salt.minion",
+        "monitoring_daemons",
+        wraps="MinionManager.tune_in SyndicManager.tune_in",
+    ),
+    Seam(MONITORING, "salt.minion", "monitoring_beacon_config", wraps="Minion.manage_beacons"),
+    Seam(MONITORING, "salt.engines", "monitoring_alerts", wraps="start_engines", on_minions=False),
     Seam(
         MONITORING,
         "salt.utils.reactor",
-        "reactor_start",
+        "monitoring_reactor",
         wraps="ReactWrap.__init__",
         on_minions=False,
     ),
     Seam(
         MONITORING,
         "salt.utils.gitfs",
-        "git_fetches",
+        "monitoring_git_fetches",
         wraps="GitPython._fetch Pygit2._fetch GitCLI._fetch",
     ),
 )
@@ -282,7 +289,7 @@ SEAMS: tuple[Seam, ...] = (
 _is_minion = False
 
 
-def leave_out_masters() -> None:
+def skip_master_seams() -> None:
     global _is_minion
     _is_minion = True
 

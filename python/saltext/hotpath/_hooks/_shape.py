@@ -1,4 +1,4 @@
-"""Checks that a piece of Salt is what a hook was written for."""
+"""Checks that a Salt function has the shape (the parameter names) that a hook was written for."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ class UnknownShapeError(Exception):
 
 
 def parameters_of(function: Any) -> tuple[str, ...]:
-    # Every Salt program asks this of some 70 functions as it starts, and most are plain ones.
+    """Return the same names as `inspect.signature`, but faster for a plain function."""
+    # Every Salt program checks some 70 functions as it starts, and most of them are plain.
     if type(function) is FunctionType:
-        extras, code = vars(function), function.__code__
-        if extras.keys() == {"__wrapped__"}:
-            return parameters_of(extras["__wrapped__"])
-        if not extras and not code.co_flags & inspect.CO_VARARGS:
+        attributes, code = vars(function), function.__code__
+        if attributes.keys() == {"__wrapped__"}:
+            return parameters_of(attributes["__wrapped__"])
+        if not attributes and not code.co_flags & inspect.CO_VARARGS:
             has_keywords = bool(code.co_flags & inspect.CO_VARKEYWORDS)
             return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + has_keywords]
     return tuple(inspect.signature(function).parameters)
@@ -38,7 +39,7 @@ def require(owner: object, name: str, *parameters: str) -> Any:
 
 
 def require_either(owner: object, name: str, parameters: tuple[str, ...], *added: str) -> Any:
-    """Like `require`, for a function to whose `parameters` later versions have `added` some."""
+    """Like `require`, but also accept the parameters that later versions of Salt have `added`."""
     try:
         return require(owner, name, *parameters)
     except UnknownShapeError:

@@ -1,7 +1,7 @@
-"""``salt.loader.lazy``: lets Salt's loader find our modules, and read them, in `_files`' memory.
+"""Makes Salt's loader find and read our modules in the copy that `_files` keeps in memory.
 
-Without this, ``salt-run`` has no doctor once it has become a user who cannot read the package, and
-one of our files that cannot be read stops any program that loads all the modules of its kind.
+Without this hook, ``salt-run`` would lose the doctor after switching to a user who cannot read the
+package. And one unreadable file of ours would stop any program that loads all modules of that kind.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ def wrap(lazy: ModuleType) -> None:
     salts_folder = lazy.SALT_BASE_PATH
     stock_refresh = lazy.LazyLoader._refresh_file_mapping
     stock_loader = lazy.MODULE_KIND_MAP[lazy.MODULE_KIND_SOURCE]
-    # Salt drops our folders from a loader if it cannot read the entry point, so go by its own.
+    # Salt leaves our folders out of a loader if it cannot read our entry point. So our modules are
+    # keyed by Salt's own folder of their kind, which is always there.
     ours = {f"{salts_folder}/{kind}": _modules_in(f"{_files.FOLDER}/{kind}") for kind in _KINDS}
     ours[_STOCK_NAMES] = _modules_in(_STOCK_NAMES)
 
@@ -29,9 +30,9 @@ def wrap(lazy: ModuleType) -> None:
         result = stock_refresh(self, *args, **kwargs)
         for folder in self.module_dirs:
             for name, path in ours.get(folder, ()):
-                found = self.file_mapping.get(name)
-                is_served = found and not found[0].startswith(f"{salts_folder}/")
-                if not is_served and name not in self.disabled:
+                mapped = self.file_mapping.get(name)
+                is_overridden = mapped and not mapped[0].startswith(f"{salts_folder}/")
+                if not is_overridden and name not in self.disabled:
                     self.file_mapping[name] = (path, ".py", 0)
         return result
 
@@ -43,7 +44,7 @@ def wrap(lazy: ModuleType) -> None:
 
 
 def _modules_in(folder: str) -> list[tuple[str, str]]:
-    """Return the name and the path of each module."""
+    """Return the name and the path of each public module in one of our folders."""
     start = len(folder) + 1
-    paths = (it for it in _files.AT_START.texts if it.startswith(f"{folder}/"))
-    return [(it[start:-3], it) for it in paths if it.endswith(".py") and it[start] != "_"]
+    paths = (path for path in _files.AT_START.contents if path.startswith(f"{folder}/"))
+    return [(path[start:-3], path) for path in paths if path.endswith(".py") and path[start] != "_"]

@@ -1,65 +1,120 @@
-"""What an operator sees: the status, the doctor's findings, metrics and alerts.
+"""What an operator sees: the status, the doctor's findings, the metrics and the alerts.
 
-A daemon leaves records through `daemon`, and whoever asks finds them through `sighting`. `report`
-makes the status of them, which `doctor` judges and `metrics` prints.
+A daemon writes status files through `recorder`. Any process can find them through `daemon_info`.
+`report` builds the status from them, which `doctor` checks and `metrics` renders. This package
+imports the parts, and no part imports it. See ``docs/internals/monitoring.md``.
+
+This module describes the state of each part in the current process. Every daemon imports it.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from saltext.hotpath import _git, _hooks, config
+from saltext.hotpath import _git, config
 from saltext.hotpath._core import parts
 
-Part = dict[str, Any]
-Parts = dict[str, Part]
+#: One entry of the status's ``parts``. Until `report.status` removes it, the entry of a part that
+#: stood down also has the ``kind`` of its reason.
+PartState = dict[str, Any]
+PartStates = dict[str, PartState]
 
 
-def wanted(opts: config.Opts) -> frozenset[str]:
-    """Return the parts that `opts` asks for, in any way."""
+def requested_parts(opts: config.Opts) -> frozenset[str]:
+    """Return the parts that `opts` turns on, by the ``hotpath`` key or by a ``*_provider`` key."""
     is_named = any(_git.is_named(role, opts) for role in _git.ROLES)
     return config.parse(opts.get("hotpath")).parts | ({_git.PART} if is_named else set())
 
 
-def check_parts(opts: config.Opts, daemon: str | None = None) -> Parts:
-    """Like `parts_so_far`, but first import Salt's side of each part to find out."""
-    asked = sorted(wanted(opts))
-    for part in (*asked, parts.MONITORING) if asked else ():
-        _hooks.check(part)
+def check_parts(opts: config.Opts, daemon_role: str | None = None) -> PartStates:
+    """Like `known_states`, but first run every check that could make a part stand down."""
+    requested = sorted(requested_parts(opts))
+    for part in (*requested, parts.MONITORING) if requested else ():
+        parts.seam_checker.import_seams(part)
     for role in _git.ROLES:
-        # This finds out whether the cache can have locks.
+        # As a side effect, this tests whether the cache's filesystem supports locks.
         _git.serves(role, opts)
-    for part in asked:
+    for part in requested:
         parts.review_again(part, opts)
-    return parts_so_far(opts, daemon)
+    return known_states(opts, daemon_role)
 
 
-def parts_so_far(opts: config.Opts, daemon: str | None = None) -> Parts:
-    """Describe each part in this process. `daemon` is its role, or None if it is a command."""
-    asked = wanted(opts)
-    off = not_running("off", "the hotpath setting does not turn it on")
-    found = {it: _asked_for(it, daemon, opts) if it in asked else dict(off) for it in config.PARTS}
-    if asked and (obstacle := parts.obstacle(parts.MONITORING)):
-        found[parts.MONITORING] = not_running("stood down", obstacle)
-    return found
+def known_states(opts: config.Opts, daemon_role: str | None = None) -> PartStates:
+    """Describe each part as far as this process knows. In a command, `daemon_role` is None."""
+    requested = requested_parts(opts)
+    states = {
+        part: _requested_state(part, daemon_role, opts) if part in requested else _off_state()
+        for part in config.PARTS
+    }
+    if requested and (reason := parts.obstacle(parts.MONITORING)):
+        states[parts.MONITORING] = stood_down_state(reason, parts.obstacle_kind(parts.MONITORING))
+    return states
 
 
-def running(part: str, daemon: str | None, opts: config.Opts) -> Part:
-    """Describe a part that is on."""
-    from saltext.hotpath._monitoring import idle
-
-    reason = idle.reason(part, daemon, opts)
+def on_state(part: str, daemon_role: str | None, opts: config.Opts) -> PartState:
+    """Describe a part that is on, and say whether it has any work."""
+    reason = _idle_reason(part, daemon_role, opts)
     return {"state": "on", "serving": not reason, **({"reason": reason} if reason else {})}
 
 
-def not_running(state: str, reason: str) -> Part:
-    return {"state": state, "serving": False, "reason": reason}
+def stood_down_state(reason: str, kind: str | None) -> PartState:
+    """`kind` is None if it comes from a status file of a release that did not store one."""
+    return {"state": "stood down", "serving": False, "reason": reason, "kind": kind}
 
 
-def _asked_for(part: str, daemon: str | None, opts: config.Opts) -> Part:
-    described = {} if parts.obstacle(part, opts) else running(part, daemon, opts)
-    # Asking whether it has work can make a git part stand down.
-    if obstacle := parts.obstacle(part, opts):
-        described = not_running("stood down", obstacle)
+def _off_state() -> PartState:
+    return {"state": "off", "serving": False, "reason": "the hotpath setting does not turn it on"}
+
+
+def _requested_state(part: str, daemon_role: str | None, opts: config.Opts) -> PartState:
+    state = {} if parts.obstacle(part, opts) else on_state(part, daemon_role, opts)
+    # Ask again: finding out whether a git part has work can make that part stand down.
+    if reason := parts.obstacle(part, opts):
+        state = stood_down_state(reason, parts.obstacle_kind(part))
     names = parts.unreviewed(part)
-    return {**described, "unreviewed": names} if names else described
+    return {**state, "unreviewed": names} if names else state
+
+
+def _idle_reason(part: str, daemon_role: str | None, opts: config.Opts) -> str | None:
+    """Return why a part that is on has no work in this program, or None if it has some."""
+    role = daemon_role or opts.get("__role") or "minion"
+    if part == "beacons" and role != "minion":
+        return f"only a minion runs beacons, and this is a {role}"
+    if part == "request_broker":
+        if role != "master":
+            return f"only a master has a request port, and this is a {role}"
+        # A master also listens on each transport in transport_opts.
+        return None if "zeromq" in (opts.get("transport_opts") or ()) else _other_transport(opts)
+    if part == "request_client":
+        is_masterless = role == "minion" and _has_no_master(opts, is_daemon=daemon_role is not None)
+        return "this minion has no master" if is_masterless else _other_transport(opts)
+    if part in ("git_locks", _git.PART):
+        return _git_idle_reason(part, role, opts)
+    return None
+
+
+def _other_transport(opts: config.Opts) -> str | None:
+    transport = opts.get("transport", "zeromq")
+    return None if transport == "zeromq" else f"the transport is {transport}, not zeromq"
+
+
+def _has_no_master(opts: config.Opts, *, is_daemon: bool) -> bool:
+    # A daemon takes jobs from its master even if its files are local.
+    is_local = opts.get("file_client") == "local" and not opts.get("use_master_when_local")
+    return opts.get("master_type") == "disable" or (is_local and not is_daemon)
+
+
+def _git_idle_reason(part: str, role: str, opts: config.Opts) -> str | None:
+    if role == "syndic" or (role == "minion" and opts.get("file_client") != "local"):
+        return f"only a master or a masterless minion fetches from git, and this is a {role}"
+    from saltext.hotpath._git import configured
+
+    in_use = configured.in_use(opts)
+    served_by_us = [git_role for git_role in in_use if _git.serves(git_role, opts)]
+    if not in_use:
+        return "no git remote is configured"
+    if part == _git.PART and not served_by_us:
+        return f"one of Salt's providers serves {' and '.join(in_use)}"
+    if part != _git.PART and served_by_us == in_use:
+        return f"git_provider serves {' and '.join(in_use)}, with locks of its own"
+    return None

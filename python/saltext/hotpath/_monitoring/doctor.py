@@ -1,4 +1,4 @@
-"""Runs every check of ``hotpath.doctor``. Those of the kernel's limits are here."""
+"""Runs the checks of ``hotpath.doctor``, which are in the ``*_checks`` modules and `rollback`."""
 
 from __future__ import annotations
 
@@ -6,71 +6,60 @@ from collections.abc import Iterator
 from typing import Any
 
 from saltext.hotpath import config
-from saltext.hotpath._core import procfs
 from saltext.hotpath._monitoring import (
     config_checks,
-    limits,
+    daemon_info,
+    install_checks,
+    limit_checks,
     report,
     status_checks,
-    unread_requests,
 )
-from saltext.hotpath._monitoring.finding import SERIOUS, SEVERITIES, Finding, nearness
-from saltext.hotpath._monitoring.report import Status
+from saltext.hotpath._monitoring.finding import SERIOUS, SEVERITIES, Finding
 
 
-def examine(opts: config.Opts, pillar: config.Opts) -> dict[str, Any]:
-    """Return the ``findings``, worst first, and the ``retcode`` by which ``salt-run`` exits."""
-    sightings = report.look(opts)
-    status = report.status(opts, sightings)
-    daemons = [status, status["syndic"]] if "syndic" in status else [status]
-    findings = [
-        *(finding for it in daemons for finding in status_checks.daemon(opts, it)),
-        *config_checks.saved(opts, sightings),
-        *config_checks.pillar(opts, pillar),
-        *config_checks.idle_parts(opts, status),
-        *status_checks.beacons(status),
-        *status_checks.remotes(status),
-        *status_checks.locks(status),
-        *status_checks.broker(opts, status),
-        *unread_requests.check(status),
-        *(finding for it in daemons for finding in _descriptors(it)),
-        *(
-            _inotify()
-            if status.get("beacons") or opts.get("beacons") or "beacons" in pillar
-            else ()
-        ),
-        *config_checks.stock_faults(status),
-    ]
-    findings.sort(key=lambda it: SEVERITIES.index(it.severity))
+def examine(
+    opts: config.Opts,
+    pillar: config.Opts,
+    *,
+    rollback: object = False,
+    load_failure: tuple[str, str] | None = None,
+) -> dict[str, Any]:
+    """Return the ``findings``, worst first, and the ``retcode`` with which ``salt-run`` exits.
+
+    With `rollback`, check only whether stock Salt could take over. `load_failure` is the message
+    and the fix, if the package could not install its hooks in this process.
+    """
+    if rollback and config.as_bool(rollback) is not False:
+        from saltext.hotpath._monitoring import rollback as rollback_checks
+
+        unsorted = rollback_checks.findings(opts, pillar)
+    else:
+        unsorted = _health_findings(opts, pillar, load_failure)
+    findings = sorted(unsorted, key=lambda finding: SEVERITIES.index(finding.severity))
     return {
         "findings": [finding._asdict() for finding in findings],
         "retcode": int(any(finding.severity == SERIOUS for finding in findings)),
     }
 
 
-def _descriptors(status: Status) -> Iterator[Finding]:
-    """Judge the process of the daemon that is nearest to its limit."""
-    daemon = status["daemon"]
-    pids = procfs.family(daemon["pid"]) if daemon["state"] == "running" else []
-    usages = [(usage, pid) for pid in pids if (usage := limits.descriptors(pid))]
-    if not usages:
-        return
-    (used, limit), pid = max(usages, key=lambda it: it[0].used / max(it[0].limit, 1))
-    if severity := nearness(used, limit):
-        yield Finding(
-            severity,
-            "descriptor_limit",
-            f"Process {pid} of the {daemon['role']} has {used} open descriptors, of {limit}.",
-            "Raise LimitNOFILE in its service unit, and max_open_files on a master; restart.",
-        )
-
-
-def _inotify() -> Iterator[Finding]:
-    for what, (used, limit) in limits.inotify_usage().items():
-        if severity := nearness(used, limit):
-            yield Finding(
-                severity,
-                "inotify_limit",
-                f"The minion's user has {used} inotify {what}, and may have {limit}.",
-                f"Raise the sysctl fs.inotify.max_user_{what}.",
-            )
+def _health_findings(
+    opts: config.Opts, pillar: config.Opts, load_failure: tuple[str, str] | None
+) -> Iterator[Finding]:
+    daemons = daemon_info.find_all(opts)
+    yield from install_checks.files(daemons, load_failure)
+    status = report.collect(opts, daemons)
+    for section in report.daemon_sections(status):
+        yield from status_checks.daemon(opts, section)
+    yield from config_checks.saved(opts, daemons)
+    yield from config_checks.pillar(opts, pillar)
+    yield from config_checks.idle_parts(opts, status)
+    yield from status_checks.beacons(status)
+    yield from status_checks.remotes(status)
+    yield from status_checks.locks(status)
+    yield from status_checks.broker(opts, status)
+    yield from status_checks.unread_requests(status)
+    for section in report.daemon_sections(status):
+        yield from limit_checks.descriptors(section)
+    if status.get("beacons") or opts.get("beacons") or "beacons" in pillar:
+        yield from limit_checks.inotify()
+    yield from config_checks.known_stock_bugs(status)

@@ -1,4 +1,4 @@
-"""One thing that the doctor has to say."""
+"""`Finding`: one problem that the doctor reports, with its fix."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ SERIOUS, WARNING, INFO = SEVERITIES = ("serious", "warning", "info")
 
 class Finding(NamedTuple):
     severity: str
-    #: Names the kind of finding, for programs.
+    #: The name of the check, which programs match on. ``docs/monitoring.md`` lists them.
     check: str
     message: str
     fix: str
 
 
-def nearness(
+def usage_severity(
     used: float, limit: float, *, warning: float = 0.8, serious: float = 0.95
 ) -> str | None:
-    """Return the severity of having `used` so much of `limit`, if it has one."""
+    """Return the severity of using that much of `limit`, or None. The thresholds are fractions."""
     return SERIOUS if used >= serious * limit else WARNING if used >= warning * limit else None

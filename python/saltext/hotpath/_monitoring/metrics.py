@@ -1,4 +1,4 @@
-"""The status in Prometheus's text format."""
+"""Renders the status in Prometheus's text exposition format, also as a node_exporter textfile."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Metric(NamedTuple):
     """A counter's name ends in ``_total``. Every other metric is a gauge."""
 
     name: str
-    #: Its key in the status.
+    #: The key of its value in a section of the status.
     key: str
     help: str
 
@@ -30,16 +30,16 @@ DAEMON = (
 )
 BUILD = (Metric("build_info", "one", "The versions of saltext-hotpath and of Salt."),)
 LIBRARY = (Metric("library_info", "one", "The version of a bundled library."),)
-PART = (Metric("part_state", "is_so", "Whether the part is in this state."),)
+PART = (Metric("part_state", "is_current", "Whether the part is in this state."),)
 PART_WORK = (
     Metric("part_serving", "serving", "Whether the part is on and has work in this daemon."),
-    Metric("part_unreviewed_definitions", "unreviewed", "Its pieces of Salt that are unreviewed."),
+    Metric("part_unreviewed_definitions", "unreviewed", "Unreviewed Salt definitions in use."),
 )
 CLIENT = (
     Metric("client_requests_total", "requests", "Requests made by the daemon and its jobs."),
     Metric("client_replies_total", "replies", "Requests that were answered."),
     Metric("client_timeouts_total", "timeouts", "Requests that timed out."),
-    Metric("client_reconnects_total", "reconnects", "Connections that were made anew."),
+    Metric("client_reconnects_total", "reconnects", "Reconnections to the master."),
 )
 BEACON = (
     Metric("beacon_enabled", "enabled", "Whether the beacon is enabled."),
@@ -56,9 +56,9 @@ BEACON = (
 )
 REMOTE = (
     Metric("git_remote_failing", "failing", "Whether the last update failed."),
-    Metric("git_remote_last_success_timestamp_seconds", "last_success", "When one last worked."),
-    Metric("git_remote_last_error_timestamp_seconds", "last_error_time", "When one last failed."),
-    Metric("git_remote_update_duration_seconds", "duration_seconds", "How long the last one took."),
+    Metric("git_remote_last_success_timestamp_seconds", "last_success", "The last good update."),
+    Metric("git_remote_last_error_timestamp_seconds", "last_error_time", "The last failed update."),
+    Metric("git_remote_update_duration_seconds", "duration_seconds", "The last update's duration."),
     Metric("git_remote_cache_bytes", "cache_bytes", "The size of the remote's cache."),
 )
 LOCK = (Metric("git_lock_age_seconds", "age_seconds", "How long ago a git lock was taken."),)
@@ -68,13 +68,13 @@ BROKER = (
     Metric("broker_workers", "workers", "Workers that are connected."),
     Metric("broker_busy_workers", "busy_workers", "Workers that have a request."),
     Metric("broker_queued_requests", "queued", "Requests that wait."),
-    Metric("broker_oldest_wait_seconds", "oldest_wait_seconds", "How long the oldest has waited."),
+    Metric("broker_oldest_wait_seconds", "oldest_wait_seconds", "The oldest request's wait."),
     Metric("broker_recent_wait_seconds", "recent_wait_seconds", "The last minute's longest wait."),
     Metric("broker_memory_bytes", "memory_bytes", "Requests and replies that are held."),
-    Metric("broker_memory_limit_bytes", "memory_limit_bytes", "The most that may be held."),
+    Metric("broker_memory_limit_bytes", "memory_limit_bytes", "The limit on the broker's memory."),
     Metric("broker_overloaded", "overloaded", "Whether the broker is overloaded."),
     Metric("broker_requests_total", "requests_total", "Requests that were read."),
-    Metric("broker_skipped_requests_total", "skipped_total", "Requests whose asker had gone."),
+    Metric("broker_skipped_requests_total", "skipped_total", "Requests whose sender had gone."),
     Metric("broker_joined_retries_total", "joined_total", "Retries that shared an earlier render."),
     Metric("broker_refused_records_total", "records_refused_total", "Returns and events refused."),
     Metric("broker_lost_workers_total", "workers_lost_total", "Workers that went away."),
@@ -83,23 +83,24 @@ BROKER = (
 # fmt: on
 
 Labels = Mapping[str, object]
-#: Some metrics, their labels, and the piece of the status that has their values.
+#: Metrics that share their labels, those labels, and the section of the status with the values.
 Group = tuple[tuple[Metric, ...], Labels, Status]
 
 _ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n"}
 
 
 class TextfileError(Exception):
-    """Its text is for the operator."""
+    """The textfile cannot be written. The message is meant for the operator."""
 
 
 def export(opts: config.Opts, textfile: object) -> str:
-    """Return the metrics, or write them to `textfile` and say so."""
+    """Return the metrics as text. With a `textfile`, write them there and return a confirmation."""
     text = render(report.status(opts), opts.get("id"))
     if textfile is None:
         return text
     path = Path(str(textfile))
-    # The collector reads no other name, and the right to ask for metrics is none to replace a file.
+    # The collector reads only *.prom. The rule also stops a caller who may only ask for metrics
+    # from overwriting any other file.
     if not path.is_absolute() or path.suffix != ".prom":
         raise TextfileError(f"textfile must be a full path that ends in .prom, not {textfile!r}")
     try:
@@ -112,13 +113,16 @@ def export(opts: config.Opts, textfile: object) -> str:
 
 def render(status: Status, salt_id: object) -> str:
     series: dict[Metric, dict[str, float]] = {}
-    for daemon in filter(None, (status, status.get("syndic"))):
-        # These keep apart the files of several daemons on one host.
+    for daemon in report.daemon_sections(status):
+        # These labels tell apart the series of several daemons on one host.
         common = {"daemon": daemon["daemon"]["role"], "id": salt_id}
         for metrics, labels, values in _groups(daemon):
-            shown = ",".join(f'{key}="{_escape(it)}"' for key, it in {**common, **labels}.items())
+            shown = ",".join(
+                f'{key}="{_escape(label)}"' for key, label in {**common, **labels}.items()
+            )
             for metric in metrics:
                 if (value := values.get(metric.key)) is not None:
+                    # Adding 0 turns a boolean into a number.
                     number = report.unix_time(value) if isinstance(value, str) else value + 0
                     series.setdefault(metric, {})[shown] = number
     lines = []
@@ -136,34 +140,40 @@ def _groups(status: Status) -> Iterator[Group]:
     yield BUILD, {"version": versions["hotpath"], "salt_version": versions["salt"]}, {"one": 1}
     for library, version in versions["libraries"].items():
         yield LIBRARY, {"library": library, "version": version}, {"one": 1}
-    for part, it in status["parts"].items():
+    for part, entry in status["parts"].items():
         for state in ("on", "off", "stood down"):
             labels = {"part": part, "state": state.replace(" ", "_")}
-            yield PART, labels, {"is_so": it["state"] == state}
-        yield PART_WORK, {"part": part}, {**it, "unreviewed": len(it.get("unreviewed", ()))}
+            yield PART, labels, {"is_current": entry["state"] == state}
+        yield PART_WORK, {"part": part}, {**entry, "unreviewed": len(entry.get("unreviewed", ()))}
     yield CLIENT, {}, status["client"]
-    for name, it in status.get("beacons", {}).items():
-        yield BEACON, {"beacon": name}, it
+    for name, beacon in status.get("beacons", {}).items():
+        yield BEACON, {"beacon": name}, beacon
     seen: Counter[object] = Counter()
-    for it in status.get("remotes", ()):
-        labels = {"role": it["role"], "remote": it["url"], "name": it["name"], "ref": it["ref"]}
-        yield REMOTE, _numbered(labels, seen), {**it, "failing": it["failing_since"] is not None}
-    for it in status.get("locks", ()):
-        labels = {key: it[key] for key in ("role", "remote", "type", "holder", "path")}
-        yield LOCK, _numbered(labels, seen), it
-    if it := status.get("broker"):
-        yield BROKER, {}, {**it, "up": it["state"] == "running"}
+    for remote in status.get("remotes", ()):
+        labels = {
+            "role": remote["role"],
+            "remote": remote["url"],
+            "name": remote["name"],
+            "ref": remote["ref"],
+        }
+        values = {**remote, "failing": remote["failing_since"] is not None}
+        yield REMOTE, _numbered(labels, seen), values
+    for lock in status.get("locks", ()):
+        labels = {key: lock[key] for key in ("role", "remote", "type", "holder", "path")}
+        yield LOCK, _numbered(labels, seen), lock
+    if broker := status.get("broker"):
+        yield BROKER, {}, {**broker, "up": broker["state"] == "running"}
 
 
 def _numbered(labels: Labels, seen: Counter[object]) -> Labels:
-    """Keep apart the series of remotes that differ only in what is redacted."""
+    """Number equal label sets, as when two remotes differ only in a redacted secret."""
     key = tuple(labels.items())
     seen[key] += 1
     return labels if seen[key] == 1 else {**labels, "remote": f"{labels['remote']} ({seen[key]})"}
 
 
 def _escape(value: object) -> str:
-    """The format has no escape for what else could end a line, so such a character is spelt out."""
+    """Escape a label's value. A control character that the format cannot escape is spelt out."""
     return re.sub(
         r'[\\"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]',
         lambda found: _ESCAPES.get(found[0]) or rf"\\u{ord(found[0]):04x}",

@@ -1,4 +1,4 @@
-"""Puts together what ``hotpath.status`` says."""
+"""Builds the mapping that ``hotpath.status`` returns. The doctor and the metrics start from it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import time
 from datetime import datetime, timezone
 from typing import Any
 
-from saltext.hotpath import _git, _hooks, _monitoring, config
+from saltext.hotpath import _git, _monitoring, config
 from saltext.hotpath._core import daemon, parts, procfs
-from saltext.hotpath._git import health
-from saltext.hotpath._monitoring import limits, locks, redaction, sighting, stock_remotes
-from saltext.hotpath._monitoring.sighting import Sighting
+from saltext.hotpath._git.health import RemoteHealth
+from saltext.hotpath._monitoring import daemon_info, limits, locks, recorder, redaction, remotes
+from saltext.hotpath._monitoring.daemon_info import DaemonInfo
 
 Status = dict[str, Any]
 
-#: The broker reports each second. After this many without a word, its figures are not live.
-_BROKER_SILENCE = 15
-#: The keys that hold Unix times in the records.
-_TIMES = {
+#: The broker reports every second. After this many seconds without a report, it counts as stalled.
+_BROKER_REPORT_TIMEOUT = 15
+#: The keys whose values are Unix times in the status files, and ISO 8601 in the status.
+_TIME_KEYS = {
     "started",
     "last_overflow",
     "last_limit_hit",
@@ -28,87 +28,99 @@ _TIMES = {
 }
 
 
-def look(opts: config.Opts) -> list[Sighting]:
-    """Return the daemon of `opts`, and then any syndic beside it."""
-    if opts.get("__role") != "master":
-        return [sighting.find("minion", opts)]
-    master, syndic = sighting.find("master", opts), sighting.find("syndic", opts)
-    has_syndic = syndic.is_running or (syndic.record and opts.get("syndic_master"))
-    return [master, syndic] if has_syndic else [master]
+def status(opts: config.Opts) -> Status:
+    """Return the status as an operator sees it."""
+    report = collect(opts, daemon_info.find_all(opts))
+    for section in daemon_sections(report):
+        for state in section["parts"].values():
+            state.pop("kind", None)
+    return report
 
 
-def status(opts: config.Opts, sightings: list[Sighting] | None = None) -> Status:
-    main, *syndics = sightings or look(opts)
-    if daemon.current and main.record is daemon.current.record:
-        # A job can check the seams that its daemon has not come to, and tells it of any fault.
+def collect(opts: config.Opts, daemons: list[DaemonInfo]) -> Status:
+    """Return the status, with the ``kind`` of each stand-down, which only the doctor needs."""
+    main, *syndics = daemons
+    if daemon.current and main.summary is daemon.current.summary:
+        # This is a job of the daemon, so it can check the seams that the daemon has not imported
+        # yet. Any problem that it finds is recorded in the daemon's status files.
         _monitoring.check_parts(opts)
-    report = _of_daemon(main, opts)
-    report.update(_git_state(main, report["parts"], opts))
+    report = _daemon_section(main, opts)
+    report.update(_git_sections(main, report["parts"], opts))
     if main.role == "master":
         report["broker"] = _broker(main)
     else:
         report["beacons"] = _beacons(main, opts)
     for syndic in syndics:
-        report["syndic"] = _of_daemon(syndic, opts)
-    plain: Status = _presentable(report)
-    return plain
+        report["syndic"] = _daemon_section(syndic, opts)
+    formatted: Status = _format_values(report)
+    return formatted
 
 
-def _of_daemon(found: Sighting, opts: config.Opts) -> Status:
-    if found.is_running:
-        parts = _parts_of_running(found, opts)
-        versions = found.record.get("versions") or daemon.versions(with_libraries=False)
+def daemon_sections(report: Status) -> list[Status]:
+    """Return the mappings that describe a daemon: the status itself, and any ``syndic`` in it."""
+    return [report, report["syndic"]] if "syndic" in report else [report]
+
+
+def unix_time(shown: str) -> int:
+    """Parse a time as the status shows it."""
+    return int(datetime.fromisoformat(shown).timestamp())
+
+
+def _daemon_section(info: DaemonInfo, opts: config.Opts) -> Status:
+    if info.is_running:
+        states = _running_part_states(info, opts)
+        versions = info.summary.get("versions") or recorder.versions(with_libraries=False)
     else:
-        # All that there is to tell is what a command such as salt-call runs.
-        parts = _monitoring.check_parts(opts)
-        versions = daemon.versions(with_libraries=bool(_monitoring.wanted(opts)))
-    process = {key: found.record.get(key) for key in ("pid", "started")}
+        # With no daemon, describe the command that is asking, such as salt-call.
+        states = _monitoring.check_parts(opts)
+        versions = recorder.versions(with_libraries=bool(_monitoring.requested_parts(opts)))
+    process = {key: info.summary.get(key) for key in ("pid", "started")}
     return {
-        "daemon": {"role": found.role, "state": found.state, **process},
+        "daemon": {"role": info.role, "state": info.state, **process},
         "versions": versions,
-        "parts": parts,
-        "client": found.client(),
+        "parts": states,
+        "client": info.request_counters(),
     }
 
 
-def _parts_of_running(found: Sighting, opts: config.Opts) -> _monitoring.Parts:
-    if "versions" not in found.record and _monitoring.wanted(opts):
-        _hooks.check(parts.MONITORING)
+def _running_part_states(info: DaemonInfo, opts: config.Opts) -> _monitoring.PartStates:
+    if not info.is_recording and _monitoring.requested_parts(opts):
+        parts.seam_checker.import_seams(parts.MONITORING)
         if parts.obstacle(parts.MONITORING):
-            # The daemon may be unable to leave a record. It runs the same code as this process.
-            return _monitoring.check_parts(opts, found.role)
-    states = found.parts()
-    for part, it in states.items():
-        # A daemon that an earlier version started has not recorded this.
-        if "serving" not in it:
-            is_on = it["state"] == "on"
-            it.update(_monitoring.running(part, found.role, opts) if is_on else {"serving": False})
+            # The daemon may have no status files because monitoring stood down in it. It runs the
+            # same code as this process, so check the parts here.
+            return _monitoring.check_parts(opts, info.role)
+    states = info.part_states()
+    for part, state in states.items():
+        # A daemon of an earlier release has not recorded this key.
+        if "serving" not in state:
+            is_on = state["state"] == "on"
+            state.update(
+                _monitoring.on_state(part, info.role, opts) if is_on else {"serving": False}
+            )
     return states
 
 
-def _git_state(found: Sighting, states: _monitoring.Parts, opts: config.Opts) -> Status:
+def _git_sections(info: DaemonInfo, states: _monitoring.PartStates, opts: config.Opts) -> Status:
     is_on = any(states[part]["state"] == "on" for part in ("git_locks", _git.PART))
-    can_judge = is_on and parts.native_fault() is None
-    ours, of_stock = [], []
-    if can_judge and found.is_running:
-        ours, of_stock = (found.record.get(key, []) for key in ("remotes", "stock_remotes"))
-    elif can_judge:
-        ours, of_stock = health.configured(opts), stock_remotes.configured(opts)
-    remotes = health.describe(opts, ours)
-    described = [*map(_remote, remotes), *stock_remotes.describe(opts, of_stock)]
+    has_native = is_on and parts.native_error() is None
+    healths = []
+    if has_native:
+        healths = remotes.describe(opts, info.summary if info.is_running else remotes.listing(opts))
+    ours = [remote for remote in healths if remote.provider == _git.NAME]
     return {
-        "remotes": redaction.apply(described, opts),
-        "locks": redaction.apply(locks.find(opts, remotes, can_judge=can_judge), opts),
+        "remotes": redaction.apply(map(_remote, healths), opts),
+        "locks": redaction.apply(locks.find(opts, ours, has_native=has_native), opts),
     }
 
 
-def _remote(remote: health.RemoteHealth) -> Status:
-    described = {**remote._asdict(), "provider": _git.NAME}
+def _remote(remote: RemoteHealth) -> Status:
+    described = remote._asdict()
     described["duration_seconds"] = described.pop("duration")
     return described
 
 
-def _beacons(minion: Sighting, opts: config.Opts) -> Status:
+def _beacons(minion: DaemonInfo, opts: config.Opts) -> Status:
     beacons: Status = minion.read(daemon.beacons_record(opts)).get("beacons", {})
     for beacon in beacons.values():
         if "watches" in beacon:
@@ -116,30 +128,26 @@ def _beacons(minion: Sighting, opts: config.Opts) -> Status:
     return beacons
 
 
-def _broker(master: Sighting) -> Status:
-    record = master.read("broker")
-    if not record:
+def _broker(master: DaemonInfo) -> Status:
+    latest = master.read("broker")
+    if not latest:
         return {}
-    if not procfs.is_alive(record["pid"], record["identity"]):
-        return {"state": "dead", "pid": record["pid"]}
-    if time.monotonic() - record["uptime"] > _BROKER_SILENCE:
-        return {"state": "stalled", "pid": record["pid"]}
-    return {"state": "running", "pid": record["pid"], **record["statistics"]}
+    if not procfs.is_alive(latest["pid"], latest["identity"]):
+        return {"state": "dead", "pid": latest["pid"]}
+    # ``uptime`` is the monotonic clock at the time of the report.
+    if time.monotonic() - latest["uptime"] > _BROKER_REPORT_TIMEOUT:
+        return {"state": "stalled", "pid": latest["pid"]}
+    return {"state": "running", "pid": latest["pid"], **latest["statistics"]}
 
 
-def _presentable(value: Any, key: str = "") -> Any:
-    """Return `value` with times as text, short fractions, and only text that Salt can send."""
+def _format_values(value: Any, key: str = "") -> Any:
+    """Return a deep copy with times as text, floats rounded, and strings that are valid UTF-8."""
     if isinstance(value, dict):
-        return {_presentable(name): _presentable(it, name) for name, it in value.items()}
+        return {_format_values(name): _format_values(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_presentable(it) for it in value]
-    if isinstance(value, float) and key in _TIMES:
+        return [_format_values(item) for item in value]
+    if isinstance(value, float) and key in _TIME_KEYS:
         return datetime.fromtimestamp(int(value), timezone.utc).isoformat()
     if isinstance(value, float):
         return round(value, 3)
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-def unix_time(shown: str) -> int:
-    """Read a time of the status."""
-    return int(datetime.fromisoformat(shown).timestamp())

@@ -1,6 +1,6 @@
-"""How the remotes are doing that stay with one of Salt's providers, under our locks.
+"""Tracks the health of the remotes that a stock provider serves while ``git_locks`` is on.
 
-Salt keeps no account of its fetches, so each leaves one here, in a file for its remote.
+Salt keeps no history of its fetches, so a hook records each outcome in a health file per remote.
 """
 
 from __future__ import annotations
@@ -15,99 +15,117 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
-from saltext.hotpath import _git, _git_roles, config
+from saltext.hotpath import _git, config
 from saltext.hotpath._core import alerts, log_once, parts, redact, store
+from saltext.hotpath._git.configured import remotes as configured_remotes
+from saltext.hotpath._git.health import RemoteHealth
 
-_LONGEST_ERROR = 500
-_NOT_YET = dict.fromkeys(
+_MAX_ERROR_LENGTH = 500
+#: The keys of a health file, before the first fetch.
+_NEVER_FETCHED = dict.fromkeys(
     (
         *("provider", "ref", "commit", "folder", "duration_seconds"),
         *("last_success", "last_error", "last_error_time", "failing_since"),
     )
 )
 
-#: The errors that Salt has logged in the fetch that this thread is in.
-_logged: contextvars.ContextVar[list[str]] = contextvars.ContextVar("logged")
+#: The errors that Salt has logged during this thread's current fetch.
+_logged_errors: contextvars.ContextVar[list[str]] = contextvars.ContextVar("logged")
 
 
 class Configured(TypedDict):
-    """A remote in the config. It is plain data, with no secrets."""
+    """What is needed to find a remote's health file. ``daemon.json`` stores it: no secrets."""
 
     role: str
     url: str
     name: str | None
-    #: The name of its record.
+    #: The name of the remote's health file.
     key: str
 
 
 def configured(opts: config.Opts) -> list[Configured]:
-    """List the remotes whose fetches are recorded. A daemon keeps this: its config may change."""
+    """List the remotes whose fetches are recorded, in a form that a daemon can store."""
     if not parts.is_on("git_locks", opts):
         return []
     return [
         _identify(role, written, options.get("name"))
         for role in _git.ROLES
         if not _git.serves(role, opts)
-        for written, options in _git_roles.remotes(role, opts)
+        for written, options in configured_remotes(role, opts)
     ]
 
 
-def describe(opts: config.Opts, remotes: Iterable[Configured]) -> Iterator[dict[str, Any]]:
+def describe(opts: config.Opts, remotes: Iterable[Configured]) -> Iterator[RemoteHealth]:
+    """Read the health file of each remote."""
     for remote in remotes:
-        record = None
+        stored = None
         with contextlib.suppress(OSError):
-            record = store.read(_path(opts, remote))
+            stored = store.read(_health_path(opts, remote))
         # Every config has Salt's default winrepo remotes, whether or not anyone uses them.
-        if record or remote["role"] != "winrepo":
-            known = {**remote, **_NOT_YET, **(record or {})}
-            del known["key"]
-            yield {**known, "cache_bytes": _size(record["folder"]) if record else 0}
+        if stored or remote["role"] != "winrepo":
+            fields = {**_NEVER_FETCHED, **(stored or {})}
+            yield RemoteHealth(
+                role=remote["role"],
+                url=remote["url"],
+                name=remote["name"],
+                ref=fields["ref"],
+                commit=fields["commit"],
+                last_success=fields["last_success"],
+                last_error=fields["last_error"],
+                last_error_time=fields["last_error_time"],
+                failing_since=fields["failing_since"],
+                duration=fields["duration_seconds"],
+                cache_bytes=_folder_size(stored["folder"]) if stored else 0,
+                folder=fields["folder"],
+                provider=fields["provider"],
+            )
 
 
-def watch(provider: Any, fetch: Callable[[], object]) -> object:
-    """Run a provider's `fetch`, and record how it went."""
+def record_fetch(provider: Any, fetch: Callable[[], object]) -> object:
+    """Run a provider's `fetch`, and record its outcome."""
     if store.is_guest(provider.opts):
         return fetch()
-    # pygit2 and gitcli tell the cause of a failure only to the log.
-    logging.getLogger("salt.utils.gitfs").addFilter(_overhear)
+    # The pygit2 and gitcli providers return only False on failure, and log the cause.
+    logging.getLogger("salt.utils.gitfs").addFilter(_capture_error)
     errors: list[str] = []
-    token, started = _logged.set(errors), time.monotonic()
+    token, started = _logged_errors.set(errors), time.monotonic()
     try:
         outcome = fetch()
     except Exception as error:
-        _record(provider, time.monotonic() - started, str(error) or repr(error))
+        _update_health(provider, time.monotonic() - started, str(error) or repr(error))
         raise
     finally:
-        _logged.reset(token)
+        _logged_errors.reset(token)
     cause = errors[-1] if errors else "The fetch failed"
-    _record(provider, time.monotonic() - started, cause if outcome is False else None)
+    _update_health(provider, time.monotonic() - started, cause if outcome is False else None)
     return outcome
 
 
-def _overhear(record: logging.LogRecord) -> bool:
+def _capture_error(record: logging.LogRecord) -> bool:
+    """A log filter that lets every message pass, and copies the errors of the current fetch."""
     if record.levelno >= logging.ERROR:
         with contextlib.suppress(Exception):
-            _logged.get().append(record.getMessage())
+            _logged_errors.get().append(record.getMessage())
     return True
 
 
-def _record(provider: Any, duration: float, error: str | None) -> None:
-    """This never raises: an update matters more than its record."""
+def _update_health(provider: Any, duration: float, error: str | None) -> None:
+    """Update the health file, and alert on a change. Never raises: the fetch matters more."""
     try:
         remote = _identify(provider.role, provider.id, getattr(provider, "name", None))
-        path, now = _path(provider.opts, remote), time.time()
-        record = {**_NOT_YET, **(store.read(path) or {})}
-        failing_since = record["failing_since"]
-        record.update(_clone(provider), duration_seconds=duration)
+        path, now = _health_path(provider.opts, remote), time.time()
+        fields = {**_NEVER_FETCHED, **(store.read(path) or {})}
+        failing_since = fields["failing_since"]
+        fields.update(_describe_clone(provider), duration_seconds=duration)
         if error is None:
-            record.update(last_success=now, failing_since=None)
-            if record["last_error"]:  # An earlier release may have left a secret in it.
-                record["last_error"] = _presentable(record["last_error"], provider)
+            fields.update(last_success=now, failing_since=None)
+            if fields["last_error"]:  # An earlier release may have left a secret in it.
+                fields["last_error"] = _summarize_error(fields["last_error"], provider)
         else:
-            error = _presentable(error, provider)
-            record.update(last_error=error, last_error_time=now, failing_since=failing_since or now)
+            error = _summarize_error(error, provider)
+            fields.update(last_error=error, last_error_time=now, failing_since=failing_since or now)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        store.write(path, record)
+        store.write(path, fields)
 
         about = {"role": provider.role, "remote": redact.remote(provider.id)}
         if error is not None and not failing_since:
@@ -115,37 +133,38 @@ def _record(provider: Any, duration: float, error: str | None) -> None:
         elif error is None and failing_since:
             recovery = {**about, "failed_for": now - failing_since}
             alerts.fire(provider.opts, "git/remote/recovered", str(path), recovery)
-    except Exception as fault:
-        cause = getattr(fault, "strerror", None) or type(fault).__name__
+    except Exception as failure:
+        cause = getattr(failure, "strerror", None) or type(failure).__name__
         log_once.warning(f"hotpath.status is incomplete, as a fetch cannot be recorded: {cause}")
 
 
-def _presentable(error: str, provider: Any) -> str:
+def _summarize_error(error: str, provider: Any) -> str:
     """Return one short line, without Salt's preamble and without secrets."""
     cause = error.rpartition(f"remote '{provider.id}': ")[2]
-    return " ".join(redact.provider_text(cause, provider).split())[:_LONGEST_ERROR]
+    return " ".join(redact.provider_text(cause, provider).split())[:_MAX_ERROR_LENGTH]
 
 
-def _clone(provider: Any) -> dict[str, Any]:
+def _describe_clone(provider: Any) -> dict[str, Any]:
     """Describe the provider's clone as it is now."""
     ref = getattr(provider, "branch", "__env__") if provider.role != "gitfs" else "__env__"
     if ref == "__env__":
         ref = getattr(provider, "all_saltenvs", None) or provider.base
     names = []
-    for it in map(str, filter(None, (ref, getattr(provider, "fallback", None)))):
-        names += [f"refs/remotes/origin/{it}", f"refs/tags/{it}"]
-        names += [it] if re.fullmatch("[0-9a-f]{4,64}", it) else []
+    for candidate in map(str, filter(None, (ref, getattr(provider, "fallback", None)))):
+        names += [f"refs/remotes/origin/{candidate}", f"refs/tags/{candidate}"]
+        names += [candidate] if re.fullmatch("[0-9a-f]{4,64}", candidate) else []
     return {
         "provider": provider.provider,
         "ref": str(ref),
-        "commit": next(filter(None, (_commit(provider, name) for name in names)), None),
+        "commit": next(filter(None, (_resolve_commit(provider, name) for name in names)), None),
         "folder": provider.get_cache_hash(),
     }
 
 
-def _commit(provider: Any, name: str) -> str | None:
+def _resolve_commit(provider: Any, name: str) -> str | None:
+    """Return the commit that the ref `name` points to, in whichever way the provider has."""
     revision = f"{name}^{{commit}}"
-    # Each library has errors of its own for a name that it does not know.
+    # Each library raises its own exception types for an unknown ref.
     with contextlib.suppress(Exception):
         if provider.provider == "pygit2":
             return str(provider.repo.revparse_single(revision).id)
@@ -164,11 +183,11 @@ def _identify(role: str, written: str, name: object) -> Configured:
     return Configured(role=role, url=url, name=text, key=key)
 
 
-def _path(opts: config.Opts, remote: Configured) -> Path:
+def _health_path(opts: config.Opts, remote: Configured) -> Path:
     return Path(opts["cachedir"], "hotpath", "stock-remotes", f"{remote['key']}.json")
 
 
-def _size(folder: str) -> int:
+def _folder_size(folder: str) -> int:
     total = 0
     for parent, _, files in os.walk(folder):
         for name in files:

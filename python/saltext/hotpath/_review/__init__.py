@@ -1,7 +1,8 @@
-"""Finds the code in this Salt that a part replaces or relies on, and that nobody has reviewed.
+"""Compares the Salt code that the parts replace or rely on with the reviewed Salt releases.
 
-``reviewed.json`` has, for each module, the hashes of its whole file in the reviewed releases, and
-the fingerprints of its definitions. Only a file whose hash is not there gets parsed.
+``reviewed.json`` holds, for each module, the hash of its whole file in each reviewed release, and
+the fingerprints of its definitions. A file is parsed only if its hash is unknown.
+`_hooks._review_policy` decides what a part does about a difference.
 """
 
 from __future__ import annotations
@@ -11,51 +12,61 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from saltext.hotpath import _files
 
 if TYPE_CHECKING:
-    from saltext.hotpath._hooks._seams import Seam
+    from typing import Protocol
+
+    class Seam(Protocol):
+        """What the comparison needs from a row of the seam table."""
+
+        replaces_checks: Mapping[str, str]
+
+        def fingerprinted(self) -> tuple[Mapping[str, str], ...]: ...
+
 
 RECORD = os.path.join(os.path.dirname(__file__), "reviewed.json")
 FORMAT = 1
 
-#: The full name of each unreviewed definition, and whether it checks input from the network.
+#: The full name of each unreviewed definition, and whether it validates input from the network.
 Changes = dict[str, bool]
 
-#: The packages whose decorators and wrappers belong around Salt's functions.
-_WRAPPING = ("saltext.hotpath.", "salt.ext.tornado.", "tornado.", "contextlib")
+#: The packages whose decorators and wrappers are expected around Salt's functions.
+_TRUSTED_WRAPPERS = ("saltext.hotpath.", "salt.ext.tornado.", "tornado.", "contextlib")
 
 
 class Declared:
-    """The names that some seams declare in one of Salt's modules."""
+    """The definitions in one Salt module that a set of seams depends on."""
 
     def __init__(self, module: str) -> None:
         self.module = module
         self.patterns: set[str] = set()
-        #: Those of `patterns` that check input.
+        #: The subset of `patterns` that validates input from the network.
         self.checks: set[str] = set()
 
     def changes(self, names: Iterable[str]) -> Changes:
         return {f"{self.module}.{name}": self.is_check(name) for name in sorted(names)}
 
     def is_check(self, name: str) -> bool:
+        """Return whether the definition `name` validates input from the network."""
         return name in self.checks or f"{name.partition('.')[0]}.*" in self.checks
 
 
 def declared(seams: Iterable[Seam]) -> list[Declared]:
-    found: dict[str, Declared] = {}
+    """Group the fingerprinted names of `seams` by the module that defines them."""
+    by_module: dict[str, Declared] = {}
     for seam in seams:
         for group in seam.fingerprinted():
             for module, names in group.items():
-                entry = found.setdefault(module, Declared(module))
+                entry = by_module.setdefault(module, Declared(module))
                 entry.patterns.update(names.split())
                 if group is seam.replaces_checks:
                     entry.checks.update(names.split())
-    return list(found.values())
+    return list(by_module.values())
 
 
 def source_path(packages: Iterable[str], module: str) -> str | None:
@@ -73,25 +84,27 @@ def file_hash(source: bytes) -> str:
 
 
 def in_source(names: Declared) -> Changes:
-    """Compare a module's file with the reviewed ones. This does not import the module."""
+    """Find the unreviewed definitions in a module's file. This does not import the module."""
     import salt
 
     path = getattr(sys.modules.get(names.module), "__file__", None)
     path = path or source_path(salt.__path__, names.module)
-    record = _record()[names.module]
+    reviewed = _reviewed_modules()[names.module]
     try:
         if path is None or not path.endswith(".py"):
             return {f"{names.module} (it has no .py file)": bool(names.checks)}
-        if _hash_of(path) in record["files"]:
+        if _hash_of(path) in reviewed["files"]:
             return {}
         from saltext.hotpath._review import fingerprint
 
         with open(path, "rb") as file:
-            found = fingerprint.of(file.read(), names.patterns)
+            fingerprints = fingerprint.of(file.read(), names.patterns)
     except (OSError, SyntaxError, ValueError) as error:
         return {f"{names.module} (its source cannot be read: {error})": bool(names.checks)}
-    known = record["definitions"]
-    return names.changes(name for name, it in found.items() if it not in known.get(name, ()))
+    known = reviewed["definitions"]
+    return names.changes(
+        name for name, digest in fingerprints.items() if digest not in known.get(name, ())
+    )
 
 
 def in_memory(names: Declared, module: ModuleType) -> Changes:
@@ -100,18 +113,18 @@ def in_memory(names: Declared, module: ModuleType) -> Changes:
     return names.changes(name for name, value in members if _is_foreign(value, module))
 
 
-def forget_files() -> None:
-    """Free what the review of several parts has shared."""
-    _record.cache_clear()
+def clear_caches() -> None:
+    """Free the data that was cached so that the reviews of several parts could share it."""
+    _reviewed_modules.cache_clear()
     _hash_of.cache_clear()
 
 
 @functools.cache
-def _record() -> dict[str, Any]:
-    record = json.loads(_files.read(RECORD))
-    if record["format"] != FORMAT:
-        raise ValueError(f"{RECORD} has the format {record['format']}, not {FORMAT}")
-    modules: dict[str, Any] = record["modules"]
+def _reviewed_modules() -> dict[str, Any]:
+    content = json.loads(_files.read(RECORD))
+    if content["format"] != FORMAT:
+        raise ValueError(f"{RECORD} has the format {content['format']}, not {FORMAT}")
+    modules: dict[str, Any] = content["modules"]
     return modules
 
 
@@ -122,7 +135,8 @@ def _hash_of(path: str) -> str:
 
 
 def _members(module: ModuleType, pattern: str) -> Iterator[tuple[str, object]]:
-    # `*` is for the modules of which Salt's loader runs a copy of its own.
+    """Yield the name and the current value of each definition that `pattern` matches."""
+    # `*` matches nothing here. It is used for modules of which Salt's loader runs its own copy.
     first, _, member = pattern.partition(".")
     if first not in vars(module):
         return
@@ -135,14 +149,15 @@ def _members(module: ModuleType, pattern: str) -> Iterator[tuple[str, object]]:
 
 
 def _is_foreign(value: Any, module: ModuleType) -> bool:
+    """Return whether `value` is a callable from outside `module`, apart from trusted wrappers."""
     value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
     while isinstance(value, FunctionType):
         if value.__globals__ is vars(module):
-            # Code that was executed inside the module has another file. Without a .py file, the
-            # code of every function names the place where it was compiled.
+            # A function that was exec'd into the module has another file name. That test needs a
+            # .py file: with only bytecode, every function names the path where it was compiled.
             file = module.__file__ or ""
             return file.endswith(".py") and value.__code__.co_filename != file
-        if not str(value.__globals__.get("__name__")).startswith(_WRAPPING):
+        if not str(value.__globals__.get("__name__")).startswith(_TRUSTED_WRAPPERS):
             return True
         value = vars(value).get("__wrapped__")
     kind = value if isinstance(value, type) else type(value)

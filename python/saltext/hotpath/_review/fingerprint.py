@@ -1,7 +1,8 @@
-"""Fingerprints of a module's definitions, blind to comments, docstrings, layout and Python version.
+"""Hashes the syntax tree of each definition in a module.
 
-A definition is a function, a variable, or a class without its members. Its name is dotted within
-its module, such as ``GitFS.find_file``.
+Such a fingerprint does not depend on comments, docstrings, layout or the version of Python. A
+definition is a function, a variable, or a class without its members. Its name is dotted within its
+module, such as ``GitFS.find_file``.
 """
 
 from __future__ import annotations
@@ -25,46 +26,47 @@ _BLOCK = re.compile(rb"^(?:class|def|async def) (\w+).*\n(?:[ )].*\n|\n)*", re.M
 
 
 def of(source: bytes, patterns: Collection[str]) -> dict[str, str]:
-    """Like `select` on all of a module's `definitions`, but it parses only what it must."""
+    """Return ``select(definitions(source), patterns)``, but skip parsing unrelated blocks."""
     wanted = {pattern.partition(".")[0].encode() for pattern in patterns}
 
     def abridge(block: re.Match[bytes]) -> bytes:
         return block[0] if block[1] in wanted or b"*" in wanted else b"class _: pass\n"
 
     try:
-        found = definitions(_BLOCK.sub(abridge, source))
+        parsed = definitions(_BLOCK.sub(abridge, source))
     except SyntaxError:
-        # A string with a line that is not indented has cut a block short.
-        found = definitions(source)
-    return select(found, patterns)
+        # `_BLOCK` ended a block early, at an unindented line in a multi-line string.
+        parsed = definitions(source)
+    return select(parsed, patterns)
 
 
 def definitions(source: bytes) -> Definitions:
-    """Parse a module. This raises `SyntaxError` or `ValueError` if it is no Python."""
+    """Parse a module. Raise `SyntaxError` or `ValueError` if it is not valid Python."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Some of Salt's strings have invalid escapes.
         module = ast.parse(source)
-    found: Definitions = {}
+    parsed: Definitions = {}
     for name, statement in _bindings(module, ""):
-        found.setdefault(name, []).append(statement)
-    return found
+        parsed.setdefault(name, []).append(statement)
+    return parsed
 
 
-def select(found: Definitions, patterns: Iterable[str]) -> dict[str, str]:
-    """Return the fingerprint of each name that `patterns` stand for."""
+def select(parsed: Definitions, patterns: Iterable[str]) -> dict[str, str]:
+    """Return the fingerprint of each name that `patterns` match."""
     names = []
     for pattern in patterns:
         owner = pattern.removesuffix(".*")
         if pattern == "*":
-            names += list(found)
+            names += list(parsed)
         elif owner != pattern:
-            names += [owner, *(name for name in found if name.startswith(f"{owner}."))]
+            names += [owner, *(name for name in parsed if name.startswith(f"{owner}."))]
         else:
             names.append(pattern)
-    return {name: _digest(found[name]) if name in found else ABSENT for name in names}
+    return {name: _digest(parsed[name]) if name in parsed else ABSENT for name in names}
 
 
 def _bindings(node: ast.AST, prefix: str) -> Iterator[tuple[str, ast.stmt]]:
+    """Yield each statement under `node` that defines or changes a name, with that name."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef)):
             yield prefix + child.name, child
@@ -104,7 +106,7 @@ def _digest(statements: list[ast.stmt]) -> str:
 
 
 def _canonical(value: object) -> str:
-    """Like `ast.dump`, whose text differs from one Python to the next."""
+    """Serialize a syntax tree. The output of `ast.dump` differs between versions of Python."""
     if isinstance(value, list):
         return f"[{','.join(_canonical(item) for item in value if not _does_nothing(item))}]"
     if not isinstance(value, ast.AST):
@@ -112,8 +114,10 @@ def _canonical(value: object) -> str:
     fields = dict(ast.iter_fields(value))
     if isinstance(value, ast.JoinedStr):
         # Some Pythons put empty strings between the pieces of an f-string.
-        fields["values"] = [it for it in value.values if getattr(it, "value", None) != ""]
-    texts = {name: _canonical(it) for name, it in fields.items() if name not in _IGNORED_FIELDS}
+        fields["values"] = [piece for piece in value.values if getattr(piece, "value", None) != ""]
+    texts = {
+        name: _canonical(field) for name, field in fields.items() if name not in _IGNORED_FIELDS
+    }
     # A field that a newer Python adds is empty in code that an older one can run.
     shown = (f"{name}={text}" for name, text in sorted(texts.items()) if text not in ("None", "[]"))
     return f"{type(value).__name__}({','.join(shown)})"

@@ -1,4 +1,8 @@
-"""Adds no log handler. This is the first place where a Salt program shows us its options."""
+"""Checks the config and the parts as a Salt program starts. It adds no log handler.
+
+Log handlers are the first modules that Salt loads with a program's options, before it forks. So a
+problem that is logged here is logged once, and not by each child.
+"""
 
 from __future__ import annotations
 
@@ -20,36 +24,40 @@ _NO_HANDLER = False, "saltext-hotpath has no log handler"
 
 def __virtual__() -> tuple[bool, str]:
     try:
-        # `_files` checks the install, even if the package's own ``__init__.py`` is what is damaged.
+        # Importing `_files` verifies the install, even if the package's ``__init__.py`` is damaged.
         from saltext.hotpath import _files, _git, _hooks, config
         from saltext.hotpath._core import log_once, parts
     except Exception:
         return _NO_HANDLER  # The package logs that it is damaged.
-    # These are the same options. But each job runs this too, and the loader's copy is slow to list.
+    # Both hold the same options. The loader's copy is slow to iterate, and each job runs this.
     opts = salt._logging.get_logging_options_dict() or __opts__
     if opts.get("__cli") == "salt-minion":
-        _hooks.leave_out_masters_seams()
+        _hooks.skip_master_seams()
     if opts.get("user") != "root" and _files.has_private_dist_info():
         _import_pkg_resources()
-    # The real handlers are in place by now, but the start-up handler is not yet gone, and it
-    # would replay to them each message that they have already written.
-    replayer = salt._logging.get_temp_handler()
-    logging.root.removeHandler(replayer)
+    # The real log handlers are in place by now, but Salt's buffering start-up handler is too. It
+    # would replay our messages to them, so that each was written twice.
+    startup_handler = salt._logging.get_temp_handler()
+    logging.root.removeHandler(startup_handler)
     try:
-        for fault in config.faults(opts):
-            log_once.error(fault)
-        parts.announce(opts)
+        for error in config.faults(opts):
+            log_once.error(error)
+        parts.check_at_startup(opts)
         if any(_git.is_named(role, opts) for role in _git.ROLES):
-            # Load the native module now: the program's next user may be unable to read it.
+            # Load the native module now: after a switch of user it may be unreadable.
             parts.can_run(_git.PART, opts)
     finally:
-        if replayer is not None:
-            logging.root.addHandler(replayer)
+        if startup_handler is not None:
+            logging.root.addHandler(startup_handler)
     return _NO_HANDLER
 
 
 def _import_pkg_resources() -> None:
-    """Older Salts import this as their own user. It then fails on a dist-info that is root's."""
+    """Import pkg_resources while the process is still root.
+
+    Older Salts import it after switching user, and it then fails on a dist-info folder that only
+    root can read.
+    """
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         importlib.import_module("pkg_resources")

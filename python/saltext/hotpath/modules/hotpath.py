@@ -19,7 +19,7 @@ __outputter__: dict[str, str] = {}
 
 
 def __virtual__() -> bool:
-    # A master may lack this package, and with it the outputter.
+    # Only salt-call prints through our outputter: a master may not have this package.
     if __opts__.get("__cli") == "salt-call":
         __outputter__["metrics"] = "hotpath_text"
     return True
@@ -44,11 +44,11 @@ def status() -> dict[str, Any]:
 def doctor(rollback: bool = False) -> dict[str, Any]:
     """
     List what is wrong on the minion, each finding with its severity and its fix. The job fails if
-    one is ``serious``. For parts that are off, list the faults of this Salt that they would end.
+    one is ``serious``. For parts that are off, list the bugs of this Salt that they would fix.
 
     rollback
-        List instead the config that stock Salt would refuse, which is ``serious``, or read
-        otherwise. Mend that before you remove the package.
+        Instead, list the config that stock Salt would refuse (``serious``) or treat differently
+        (``warning``). Fix those before you remove the package.
 
     CLI Example:
 
@@ -58,16 +58,18 @@ def doctor(rollback: bool = False) -> dict[str, Any]:
         salt '*' hotpath.doctor rollback=True
     """
     try:
-        from saltext.hotpath._monitoring import install
+        from saltext.hotpath._monitoring import doctor as checks
 
-        verdict = install.examine(__opts__, __pillar__, rollback=rollback)
+        # The attribute is missing if the package's ``__init__.py`` is truncated.
+        load_failure = getattr(hotpath, "failure", None)
+        result = checks.examine(__opts__, __pillar__, rollback=rollback, load_failure=load_failure)
     except Exception:
         if not hotpath.failure:
             raise
-        verdict = hotpath.verdict_on(*hotpath.failure)
-    if verdict["retcode"]:
-        __context__["retcode"] = verdict["retcode"]
-    return verdict
+        result = hotpath.verdict_on(*hotpath.failure)
+    if result["retcode"]:
+        __context__["retcode"] = result["retcode"]
+    return result
 
 
 def metrics(textfile: str | None = None) -> str:
@@ -75,8 +77,8 @@ def metrics(textfile: str | None = None) -> str:
     Return the minion's status in Prometheus's text format.
 
     textfile
-        Write it to this file instead, in one step and readable by all, for node_exporter's textfile
-        collector. It is a full path that ends in ``.prom``.
+        Write the metrics to this file instead, for node_exporter's textfile collector. It must be
+        a full path that ends in ``.prom``. The file is replaced atomically, and is world-readable.
 
     CLI Example:
 

@@ -1,4 +1,4 @@
-"""Prints what ``salt-call`` returned as it is, with no heading or indent."""
+"""An outputter that prints a result as plain text, with no heading or indent, for the metrics."""
 
 from __future__ import annotations
 

@@ -32,11 +32,11 @@ def status() -> dict[str, Any]:
 def doctor(rollback: bool = False) -> dict[str, Any]:
     """
     List what is wrong on the master, each finding with its severity and its fix. Exit with 1 if
-    one is ``serious``. For parts that are off, list the faults of this Salt that they would end.
+    one is ``serious``. For parts that are off, list the bugs of this Salt that they would fix.
 
     rollback
-        List instead the config that stock Salt would refuse, which is ``serious``, or read
-        otherwise. Mend that before you remove the package.
+        Instead, list the config that stock Salt would refuse (``serious``) or treat differently
+        (``warning``). Fix those before you remove the package.
 
     CLI Example:
 
@@ -46,14 +46,16 @@ def doctor(rollback: bool = False) -> dict[str, Any]:
         salt-run hotpath.doctor rollback=True
     """
     try:
-        from saltext.hotpath._monitoring import install
+        from saltext.hotpath._monitoring import doctor as checks
 
-        verdict = install.examine(__opts__, {}, rollback=rollback)
+        # The attribute is missing if the package's ``__init__.py`` is truncated.
+        load_failure = getattr(hotpath, "failure", None)
+        result = checks.examine(__opts__, {}, rollback=rollback, load_failure=load_failure)
     except Exception:
         if not hotpath.failure:
             raise
-        verdict = hotpath.verdict_on(*hotpath.failure)
-    return _with_retcode(verdict)
+        result = hotpath.verdict_on(*hotpath.failure)
+    return _with_retcode(result)
 
 
 def metrics(textfile: str | None = None) -> str | dict[str, Any]:
@@ -61,8 +63,8 @@ def metrics(textfile: str | None = None) -> str | dict[str, Any]:
     Return the master's status in Prometheus's text format.
 
     textfile
-        Write it to this file instead, in one step and readable by all, for node_exporter's textfile
-        collector. It is a full path that ends in ``.prom``.
+        Write the metrics to this file instead, for node_exporter's textfile collector. It must be
+        a full path that ends in ``.prom``. The file is replaced atomically, and is world-readable.
 
     CLI Example:
 
@@ -80,7 +82,7 @@ def metrics(textfile: str | None = None) -> str | dict[str, Any]:
 
 
 def _with_retcode(result: dict[str, Any]) -> dict[str, Any]:
-    """``salt-run`` goes by the key, and the job's ``success`` by the context."""
+    """Set both return codes: ``salt-run`` exits by the key, the job's success uses the context."""
     if result["retcode"]:
         __context__["retcode"] = result["retcode"]
     return result

@@ -1,6 +1,7 @@
-"""The doctor's checks before a roll-back: what would stock Salt refuse, or read otherwise?
+"""The doctor's checks before a roll-back: what would stock Salt refuse, or treat differently?
 
-Where Salt has code that judges a config, that code is asked, so the answer is this Salt's own.
+Where Salt has its own code to validate a config, the checks call it, so that the answer fits the
+installed release.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback import beacons, git
 from saltext.hotpath._monitoring.rollback.finding import differs
 
-#: A daemon still has these after they were taken out of its config.
+#: A running daemon's options keep these keys after they are removed from its config files.
 _REMOVABLE = (
     *("beacons", "schedule", "reactor", *config.SETTINGS),
     *(f"{role}_provider" for role in _git.ROLES),
@@ -23,7 +24,7 @@ _SOURCE_KEYS = ("source_address", "source_interface_name", "source_ret_port")
 
 
 def findings(opts: config.Opts, pillar: config.Opts) -> Iterator[Finding]:
-    """Judge the config on disk, with which stock would start, and the pillar."""
+    """Check the pillar, and the config on disk, which is what stock Salt would start with."""
     with contextlib.suppress(saved_config.UnreadableError):
         saved = saved_config.read(opts)
         opts = {**opts, **dict.fromkeys(_REMOVABLE), **saved}
@@ -53,13 +54,13 @@ def _reactors(opts: config.Opts) -> Iterator[Finding]:
         for tag in item if isinstance(item, Mapping) else ():
             if str(tag).startswith("salt/hotpath/"):
                 message = f"Stock Salt never fires {tag}, for which a reactor waits."
-                yield differs(message, "Remove that reactor, and watch for its cause otherwise.")
+                yield differs(message, "Remove that reactor, and monitor its cause another way.")
 
 
 def _request_options(opts: config.Opts) -> Iterator[Finding]:
     parts = config.parse(opts.get("hotpath")).parts
     if opts.get("__role") != "master":
-        if "request_client" in parts and (keys := [it for it in _SOURCE_KEYS if opts.get(it)]):
+        if "request_client" in parts and (keys := [key for key in _SOURCE_KEYS if opts.get(key)]):
             yield differs(
                 f"Stock Salt ignores {' and '.join(keys)} for a minion's requests.",
                 "Check that the master can be reached from the default address.",

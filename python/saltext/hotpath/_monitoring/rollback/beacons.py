@@ -1,4 +1,4 @@
-"""What stock's inotify and service beacons would make of a ``beacons`` key."""
+"""Checks whether stock's inotify and service beacons would accept a ``beacons`` config."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from saltext.hotpath._beacons.quoting import as_meant
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
-#: Once Salt has read one of these, it deletes the whole list item that has it.
+#: When Salt reads one of these keys, it deletes the whole list item that contains it.
 _READ_BY_SALT = ("interval", "enabled", "disable_during_state_run")
 _STOCK_PATH_OPTIONS = ("mask", "recurse", "auto_add", "exclude")
 _SERVICE_SWITCHES = ("onchangeonly", "emitatstartup", "is_running_state")
 
 
 def findings(beacons: object, place: str) -> Iterator[Finding]:
+    """`place` says where the config is, such as "the pillar", for the messages."""
     for name, items in beacons.items() if isinstance(beacons, Mapping) else ():
         if not isinstance(items, list):
             continue
@@ -40,21 +41,23 @@ def findings(beacons: object, place: str) -> Iterator[Finding]:
 
 
 def _list_items(beacon: str, items: list[Any]) -> Iterator[Finding]:
+    """Check the settings that Salt itself reads from a beacon's list, such as ``interval``."""
     for item in items:
         if isinstance(item, Mapping) and len(item) > 1:
-            for key in (it for it in _READ_BY_SALT if it in item):
+            for key in (key for key in _READ_BY_SALT if key in item):
                 yield refuses(
                     f"{beacon} has other settings in the list item of {key}, which stock drops.",
                     f"Give {key} a list item of its own.",
                 )
     written, meant = merged(items), merged(as_meant({"": items}, [""])[""])
-    for key in (it for it in written if written[it] != meant[it]):
-        # On an interval that is no number, Salt stops all of its beacons.
+    for key in (key for key in written if written[key] != meant[key]):
+        # An interval that is not a number makes Salt stop all of its beacons.
         if key == "interval" or not meant[key]:
             yield _quoted(beacon, key, written[key], is_fatal=key == "interval")
 
 
 def _quoted(subject: str, key: str, value: object, *, is_fatal: bool = False) -> Finding:
+    """Report a number or a boolean that is written as a string."""
     return (refuses if is_fatal else differs)(
         f"{subject} has {key}: {value!r}, which stock Salt does not read as it is meant.",
         "Write a plain number, True or False, without quotes.",
@@ -62,7 +65,7 @@ def _quoted(subject: str, key: str, value: object, *, is_fatal: bool = False) ->
 
 
 def _validated(subject: str, stock: Any, key: str, name: object, options: object) -> list[Finding]:
-    """Ask stock about one path or service. By itself, it would name only its first objection."""
+    """Have stock validate one path or service. Given several, it reports only the first error."""
     is_valid, reason = stock.validate([{key: {name: options}}])
     message = f"{subject} makes stock Salt refuse the whole beacon: {reason}"
     return [] if is_valid else [refuses(message, "Write it as stock's beacon documents it.")]
@@ -87,7 +90,7 @@ def _inotify(beacon: str, settings: Mapping[str, Any], stock: Any) -> Iterator[F
                 "Name each file, or watch their folder.",
             )
         if isinstance(options, Mapping):
-            if ignored := [str(it) for it in options if it not in _STOCK_PATH_OPTIONS]:
+            if ignored := [str(option) for option in options if option not in _STOCK_PATH_OPTIONS]:
                 yield differs(
                     f"{subject} has {' and '.join(ignored)}, which stock Salt ignores there.",
                     "Put coalesce beside files, and excl_unlink, oneshot or onlydir in the mask.",
@@ -100,17 +103,17 @@ def _excludes(subject: str, excludes: object) -> Iterator[Finding]:
         message = f"{subject} has an exclude that is not in a list, which stock Salt ignores."
         yield differs(message, "Put it in a list.")
     for exclude in excludes if isinstance(excludes, list) else ():
-        has = f"{subject} has the exclude {exclude!r}"
+        preamble = f"{subject} has the exclude {exclude!r}"
         pattern, options = exclude, None
         try:
             if isinstance(exclude, Mapping):
                 pattern, options = next(iter(exclude.items()))
                 options = {**options}
-            # Stock's beacon hands each exclude to pyinotify as a regex, even a wildcard.
+            # Stock's beacon passes each exclude to pyinotify as a regex, even a wildcard pattern.
             re.compile(pattern)
         except (re.error, StopIteration, TypeError):
             yield refuses(
-                f"{has}, on which stock's beacon fails.",
+                f"{preamble}, on which stock's beacon fails.",
                 "Start a wildcard with the whole path, or write {<pattern>: {regex: True}}.",
             )
             continue
@@ -118,7 +121,7 @@ def _excludes(subject: str, excludes: object) -> Iterator[Finding]:
         is_plain = options is None and pattern.startswith("/")
         if not (is_plain or (is_regex and len(exclude) == 1)):
             yield differs(
-                f"{has}, which stock Salt does not apply as it is meant.",
+                f"{preamble}, which stock Salt does not apply as it is meant.",
                 "Write each exclude as a list item of its own, starting with the whole path.",
             )
 
@@ -129,7 +132,7 @@ def _service(beacon: str, settings: Mapping[str, Any], stock: Any) -> Iterator[F
         subject = f"{beacon}, for {name},"
         yield from _validated(subject, stock, "services", name, options)
         for key, value in options.items() if isinstance(options, Mapping) else ():
-            # Stock's beacon spells out each option that it reads.
+            # Each option that stock's beacon reads is a string constant in its code.
             if key not in stock.beacon.__code__.co_consts:
                 message = f"{subject} has {key}, which this Salt's own beacon ignores."
                 yield differs(message, "Do without it, or filter the events in the reactor.")

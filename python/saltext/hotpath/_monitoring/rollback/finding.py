@@ -11,5 +11,5 @@ def refuses(message: str, fix: str) -> Finding:
 
 
 def differs(message: str, fix: str) -> Finding:
-    """Stock Salt would accept the config, and do something else."""
+    """Stock Salt would accept the config, but behave differently."""
     return Finding(WARNING, "stock_differs", message, fix)

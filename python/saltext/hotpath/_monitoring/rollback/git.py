@@ -1,4 +1,4 @@
-"""What Salt's own git providers would make of the remotes."""
+"""Checks whether Salt's own git providers would accept the configured remotes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from saltext.hotpath import _git, _git_roles, config
+from saltext.hotpath import _git, config
 from saltext.hotpath._core import redact
+from saltext.hotpath._git import configured
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
-#: For each role, where Salt lists the options of a remote: the module, and from 3008.7 on the
-#: prefix of their names in ``salt.utils.gitfs``.
+#: Where Salt lists the valid options of each role's remotes: the module that has the lists, and,
+#: from 3008.7 on, the prefix of their names in ``salt.utils.gitfs``.
 _OPTION_LISTS = {
     "gitfs": ("salt.fileserver.gitfs", "GITFS_"),
     "git_pillar": ("salt.pillar.git_pillar", "PILLAR_"),
@@ -32,12 +33,12 @@ def findings(opts: config.Opts) -> Iterator[Finding]:
     for role in _git.ROLES:
         if _git.is_named(role, opts):
             yield refuses(
-                f"{role}_provider is hotpath, which stock Salt lacks. A master does not start so.",
+                f"{role}_provider is hotpath, which stock Salt lacks. The master would not start.",
                 f"Take {role}_provider out of the config.",
             )
-    roles = _git_roles.in_use(opts)
+    roles = configured.in_use(opts)
     for role in roles:
-        yield from _of_role(_StockRole(role, opts), opts)
+        yield from _check_role(_StockRole(role, opts), opts)
     if roles and config.GIT_SUBMODULES.judge(opts)[0]:
         yield differs(
             "hotpath_git_submodules is on, and stock Salt serves no submodules.",
@@ -45,31 +46,33 @@ def findings(opts: config.Opts) -> Iterator[Finding]:
         )
 
 
-def _of_role(stock: _StockRole, opts: config.Opts) -> Iterator[Finding]:
+def _check_role(stock: _StockRole, opts: config.Opts) -> Iterator[Finding]:
     role = stock.role
-    if objection := stock.objection_to([]):
+    if error := stock.error_for([]):
         yield refuses(
-            f"Stock Salt cannot serve {role}: {objection}",
+            f"Stock Salt cannot serve {role}: {error}",
             "Install pygit2 with salt-pip. GitPython will do if no credentials are in the config.",
         )
         return
-    for entry in _git_roles.entries(role, opts):
-        if objection := stock.objection_to([entry]):
+    for entry in configured.entries(role, opts):
+        if error := stock.error_for([entry]):
             yield refuses(
-                f"Stock's {stock.provider} refuses the {role} remote {_shown(entry)}: {objection}",
+                f"Stock's {stock.provider} refuses the {role} remote {_shown(entry)}: {error}",
                 "Change the remote, or if its credentials are the cause, install pygit2.",
             )
     for key in ("proxy", "ref_types"):
-        if key not in stock.lists["per_remote_overrides"] and opts.get(f"{role}_{key}"):
+        if key not in stock.option_names["per_remote_overrides"] and opts.get(f"{role}_{key}"):
             yield differs(f"This Salt ignores {role}_{key}.", "Check that the site can do without.")
     if _git.serves(role, opts):
-        for written, own in _git_roles.remotes(role, opts):
-            yield from _of_served_remote(stock, opts, written, own)
+        for written, own in configured.remotes(role, opts):
+            yield from _check_served_remote(stock, opts, written, own)
 
 
-def _of_served_remote(
+def _check_served_remote(
     stock: _StockRole, opts: config.Opts, written: str, own: Mapping[str, Any]
 ) -> Iterator[Finding]:
+    """Find the options that our provider accepts, and that stock would treat differently."""
+
     def option(key: str) -> Any:
         return own.get(key, opts.get(f"{stock.role}_{key}"))
 
@@ -108,7 +111,7 @@ def _written(entry: object) -> str:
 
 
 class _StockRole:
-    """Has Salt's own code set up remotes, in a temporary folder. That fetches nothing."""
+    """Runs stock's set-up of a role's remotes in a temporary folder, without fetching."""
 
     def __init__(self, role: str, opts: config.Opts) -> None:
         import salt.utils.gitfs as gitfs
@@ -116,7 +119,7 @@ class _StockRole:
         self.role = role
         self.provider: str | None = None
         self._gitfs = gitfs
-        # As a minion, Salt would fetch each new remote at once.
+        # Pose as a master: on a minion, Salt would fetch each new remote at once.
         self._opts = {**opts, "hotpath": None, "__role": "master"}
         self._opts.pop(f"verified_{role}_provider", None)
         if _git.is_named(role, opts):
@@ -125,45 +128,47 @@ class _StockRole:
         if not hasattr(gitfs, f"{prefix}PER_REMOTE_OVERRIDES"):
             gitfs, prefix = importlib.import_module(module), ""
         names = ("per_remote_overrides", "per_remote_only", "global_only")
-        self.lists = {name: getattr(gitfs, prefix + name.upper(), ()) for name in names}
+        self.option_names = {name: getattr(gitfs, prefix + name.upper(), ()) for name in names}
 
-    def objection_to(self, entries: list[Any]) -> str | None:
-        """Return why Salt would not serve these remotes, without any secret."""
-        kind = type("Trial", (self._gitfs.GitBase,), {"role": self.role})
-        with tempfile.TemporaryDirectory() as folder, _intercepted(self._gitfs.log) as said:
+    def error_for(self, entries: list[Any]) -> str | None:
+        """Return why stock would not serve these remotes, redacted, or None if it would."""
+        trial_class = type("Trial", (self._gitfs.GitBase,), {"role": self.role})
+        with tempfile.TemporaryDirectory() as folder, _capturing_logs(self._gitfs.log) as messages:
             try:
                 opts = {**self._opts, "cachedir": folder}
-                made = kind(opts, copy.deepcopy(entries), **self.lists)
-                self.provider = made.provider
-                if len(made.remotes) == len(entries):
+                trial = trial_class(opts, copy.deepcopy(entries), **self.option_names)
+                self.provider = trial.provider
+                if len(trial.remotes) == len(entries):
                     return None
             except Exception as error:
-                said = said or [str(error)]
-        return self._without_secrets(" ".join(said) or "It skips the remote.", entries)
+                messages = messages or [str(error)]
+        return self._without_secrets(" ".join(messages) or "It skips the remote.", entries)
 
     def _without_secrets(self, text: str, entries: list[Any]) -> str:
-        own = [options for _, options in _git_roles.remotes(self.role, self._opts)]
-        secrets = [it.get(key) for it in own for key in _SECRETS]
+        own = [options for _, options in configured.remotes(self.role, self._opts)]
+        secrets = [options.get(key) for options in own for key in _SECRETS]
         secrets += [self._opts.get(f"{self.role}_{key}") for key in _SECRETS]
-        text = redact.text(text, map(_written, entries), [str(it) for it in secrets if it])
+        text = redact.text(
+            text, map(_written, entries), [str(secret) for secret in secrets if secret]
+        )
         return " ".join(text.split())
 
 
 @contextlib.contextmanager
-def _intercepted(logger: logging.Logger) -> Iterator[list[str]]:
-    """Collect this thread's complaints in place of logging them: Salt's exception has no cause."""
-    said: list[str] = []
+def _capturing_logs(logger: logging.Logger) -> Iterator[list[str]]:
+    """Collect this thread's warnings instead of logging them. Salt's exception omits the cause."""
+    messages: list[str] = []
     thread = threading.get_ident()
 
-    def keep_out(record: logging.LogRecord) -> bool:
+    def capture(record: logging.LogRecord) -> bool:
         if threading.get_ident() != thread:
             return True
         if record.levelno >= logging.WARNING:
-            said.append(record.getMessage())
+            messages.append(record.getMessage())
         return False
 
-    logger.addFilter(keep_out)
+    logger.addFilter(capture)
     try:
-        yield said
+        yield messages
     finally:
-        logger.removeFilter(keep_out)
+        logger.removeFilter(capture)

@@ -1,4 +1,4 @@
-"""The fetch of each of Salt's git providers, whose outcome the status and the alerts need."""
+"""Records the outcome of each fetch by a stock git provider, for the status and the alerts."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from saltext.hotpath._hooks._shape import require
 
 def wrap(gitfs: ModuleType) -> None:
     for provider in gitfs.GIT_PROVIDERS.values():
-        provider._fetch = _watched(require(provider, "_fetch", "self"))
+        provider._fetch = _recording(require(provider, "_fetch", "self"))
 
 
-def _watched(stock: Any) -> Any:
-    # Salt calls this under the update lock, so an update that is skipped does not count.
+def _recording(stock: Any) -> Any:
+    # Salt calls `_fetch` only once it holds the update lock, so a skipped update is not recorded.
     @functools.wraps(stock)
     def _fetch(self: Any) -> Any:
         if not parts.is_on("git_locks", getattr(self, "opts", {})):
             return stock(self)
         from saltext.hotpath._monitoring import stock_remotes
 
-        return stock_remotes.watch(self, functools.partial(stock, self))
+        return stock_remotes.record_fetch(self, functools.partial(stock, self))
 
     return _fetch

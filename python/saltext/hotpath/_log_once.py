@@ -1,11 +1,14 @@
-"""Messages that a daemon logs once, however often it or its forked children meet the cause."""
+"""Logs each distinct message once. A forked child inherits the set of logged messages.
+
+This is outside `_core` because `config`, which `_core` imports, logs through it too.
+"""
 
 from __future__ import annotations
 
 import logging
 
 _log = logging.getLogger("saltext.hotpath")
-_said: set[str] = set()
+_logged: set[str] = set()
 
 
 def error(message: str) -> None:
@@ -17,6 +20,6 @@ def warning(message: str) -> None:
 
 
 def _once(level: int, message: str) -> None:
-    if message not in _said:
-        _said.add(message)
+    if message not in _logged:
+        _logged.add(message)
         _log.log(level, "%s", message)

@@ -1,4 +1,8 @@
-"""``Minion.manage_beacons``: tells the doctor of beacons that change with no restart."""
+"""Records a minion's beacon config after each ``beacons.*`` job, in ``Minion.manage_beacons``.
+
+Such a job changes the beacons without a restart. The doctor needs to know, so that it does not
+report ``restart_awaited`` after ``beacons.save``.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,8 @@ def wrap(module: ModuleType) -> None:
         from saltext.hotpath._core import daemon, saved_config
 
         result = stock(self, tag, data)
-        if (own := daemon.current) and own.folder:
-            own.publish("beacon-config", {"digest": saved_config.beacons_digest(self.opts)})
+        if (minion := daemon.current) and minion.folder:
+            minion.publish("beacon-config", {"digest": saved_config.beacons_digest(self.opts)})
         return result
 
     module.Minion.manage_beacons = manage_beacons

@@ -12,57 +12,64 @@ from saltext.hotpath._hooks import _imports, _seams
 from saltext.hotpath._review import Changes, Declared
 
 
-def decide(parts: list[str], opts: config.Opts) -> None:
-    """Review each of `parts` before it serves anything."""
+def review(part_names: list[str], opts: config.Opts) -> None:
+    """Review each of the parts before it serves anything."""
     try:
-        for part in parts:
+        for part in part_names:
             changes: Changes = {}
             for names in _review.declared(_seams.of(part)):
                 changes.update(_review.in_source(names))
                 if module := sys.modules.get(names.module):
                     changes.update(_review.in_memory(names, module))
                 else:
-                    # The part cannot stand in for code before Salt has imported it.
-                    on_import = functools.partial(_decide_on_import, part, opts, names)
+                    # Checking the module on import is soon enough: until then, the part has nothing
+                    # to replace.
+                    on_import = functools.partial(_review_on_import, part, opts, names)
                     _imports.after_import(names.module, on_import)
-            _weigh(part, opts, changes)
+            _decide(part, opts, changes)
     finally:
-        _review.forget_files()
+        _review.clear_caches()
 
 
-def look_again(part: str) -> None:
-    """Note what other code has replaced since the decision. The part may have served by now."""
+def review_again(part: str) -> None:
+    """Note what other code has replaced since the review. It is too late to stand down."""
     for names in _review.declared(_seams.of(part)):
         if module := sys.modules.get(names.module):
             parts.note_unreviewed(part, _review.in_memory(names, module))
 
 
-def _decide_on_import(part: str, opts: config.Opts, names: Declared, module: ModuleType) -> None:
+def _review_on_import(part: str, opts: config.Opts, names: Declared, module: ModuleType) -> None:
     with parts.reviewing(part):
         changes = _review.in_memory(names, module)
-        # An import hook can take a module from another place than Salt's folder.
+        # Another import hook may have loaded the module from outside Salt's folder.
         if module.__file__ != _review.source_path(sys.modules["salt"].__path__, names.module):
             changes.update(_review.in_source(names))
-            _review.forget_files()
-        _weigh(part, opts, changes)
+            _review.clear_caches()
+        _decide(part, opts, changes)
 
 
-def _weigh(part: str, opts: config.Opts, changes: Changes) -> None:
-    # `read` would log a bad value, and the codec is reviewed before logging is set up.
+def _decide(part: str, opts: config.Opts, changes: Changes) -> None:
+    """Stand down if one of `changes` validates input. Otherwise only note them.
+
+    There are two exceptions: ``hotpath_run_unreviewed``, and a git role that no stock provider
+    could serve.
+    """
+    # Not `read`, which logs an invalid value: the codec is reviewed before logging is set up.
     if not any(changes.values()) or config.RUN_UNREVIEWED.judge(opts)[0]:
         parts.note_unreviewed(part, changes)
         return
-    from saltext.hotpath import _git_roles
+    from saltext.hotpath._git import configured
 
     def run_only_if_needed(gitfs: ModuleType) -> None:
         with parts.reviewing(part):
-            if _git_roles.without_stock_provider(gitfs, opts):
+            if configured.without_stock_provider(gitfs, opts):
                 parts.note_unreviewed(part, changes)
             else:
                 _stand_down(part, changes)
 
-    if part == _git.PART and _git_roles.in_use(opts):
-        # Importing it now could make pygit2 remember the home of root, and not of Salt's user.
+    if part == _git.PART and configured.in_use(opts):
+        # Importing gitfs now could make pygit2 cache root's home folder, and not that of Salt's
+        # user.
         _imports.after_import("salt.utils.gitfs", run_only_if_needed)
     else:
         _stand_down(part, changes)

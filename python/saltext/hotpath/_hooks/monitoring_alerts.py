@@ -1,4 +1,4 @@
-"""``salt.engines.start_engines``: where a master's process manager takes one more process."""
+"""Starts the alert forwarder with the master's engines, in ``salt.engines.start_engines``."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def start_engines(opts: Any, proc_mgr: Any, proxy: Any = None) -> Any:
-        if opts.get("__role") == "master" and _monitoring.wanted(opts) & _ALERTING_PARTS:
-            from saltext.hotpath._monitoring.courier import HotpathAlerts
+        if opts.get("__role") == "master" and _monitoring.requested_parts(opts) & _ALERTING_PARTS:
+            from saltext.hotpath._monitoring.alert_forwarder import HotpathAlerts
 
             proc_mgr.add_process(HotpathAlerts, args=(opts,))
         return stock(opts, proc_mgr, proxy)

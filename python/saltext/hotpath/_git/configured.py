@@ -1,4 +1,8 @@
-"""Which git roles a config uses, and whether Salt has a provider of its own for them."""
+"""Lists the git remotes in a config. Monitoring and the review both go by this listing.
+
+It reads the options as they are written, so it works under any provider and without the native
+module.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ _WINREPO_KEYS = ("winrepo_remotes", "winrepo_remotes_ng")
 
 
 def in_use(opts: config.Opts) -> list[str]:
-    """Return the roles that have remotes. A minion uses them only with ``file_client: local``."""
+    """Return the roles that have remotes. A minion has some only with ``file_client: local``."""
     if opts.get("__role") != "master" and opts.get("file_client") != "local":
         return []
     return [
@@ -25,28 +29,34 @@ def in_use(opts: config.Opts) -> list[str]:
 
 def entries(role: str, opts: config.Opts) -> list[Any]:
     """Return the items of the role's lists of remotes, as they are written."""
-    if role == "gitfs":
-        is_used = any(it in (opts.get("fileserver_backend") or ()) for it in ("git", "gitfs"))
-        blocks = [opts.get("gitfs_remotes")] if is_used else []
-    elif role == "git_pillar":
-        blocks = [it.get("git") for it in _mappings(opts.get("ext_pillar"))]
-    else:
-        blocks = [opts.get(key) for key in _WINREPO_KEYS]
-    return [entry for block in blocks for entry in _items(block)]
+    if role == "git_pillar":
+        sources = _mappings(opts.get("ext_pillar"))
+        return [entry for source in sources for entry in _items(source.get("git"))]
+    backends = opts.get("fileserver_backend") or ()
+    if role == "gitfs" and "git" not in backends and "gitfs" not in backends:
+        return []
+    blocks = (opts.get(key) for key in (_WINREPO_KEYS if role == "winrepo" else ["gitfs_remotes"]))
+    # Salt iterates over the value, so a mapping in place of the list stands for its keys.
+    return [
+        entry for block in blocks if isinstance(block, (list, tuple, Mapping)) for entry in block
+    ]
 
 
 def remotes(role: str, opts: config.Opts) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each remote as it is written, and its own options. Salt reports what is malformed."""
+    """Yield each remote's URL as written, and its own options. Malformed entries are skipped."""
     for entry in entries(role, opts):
         if isinstance(entry, str):
             yield entry, {}
         elif isinstance(entry, Mapping):
             for written, options in entry.items():
-                yield str(written), {key: it[key] for it in _mappings(options) for key in it}
+                yield str(written), {key: item[key] for item in _mappings(options) for key in item}
 
 
 def without_stock_provider(gitfs: ModuleType, opts: config.Opts) -> list[str]:
-    """Return the roles in use that Salt's module `gitfs` could not serve in our place."""
+    """Return the roles in use that no stock provider could serve if ours stood down.
+
+    `gitfs` is the module ``salt.utils.gitfs``.
+    """
     has_git = shutil.which("git") is not None
     usable = {
         "pygit2": gitfs.PYGIT2_VERSION,
@@ -68,7 +78,7 @@ def without_stock_provider(gitfs: ModuleType, opts: config.Opts) -> list[str]:
 
 
 def _has_chosen_winrepo(opts: config.Opts) -> bool:
-    """Every config has Salt's default winrepo remotes, whether or not anyone uses them."""
+    """Return whether the operator set up winrepo. Every config has Salt's default remotes."""
     import salt.config
 
     defaults = salt.config.DEFAULT_MASTER_OPTS
@@ -81,4 +91,4 @@ def _items(listed: object) -> list[Any]:
 
 
 def _mappings(listed: object) -> list[Mapping[str, Any]]:
-    return [it for it in _items(listed) if isinstance(it, Mapping)]
+    return [item for item in _items(listed) if isinstance(item, Mapping)]

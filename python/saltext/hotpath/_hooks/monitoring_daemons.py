@@ -1,4 +1,8 @@
-"""The main loop of each daemon, which begins once it has detached and taken its user."""
+"""Wraps each daemon's main loop, which starts once the daemon has detached and switched user.
+
+The wrapper registers the process as the daemon, for the status. It passes all arguments on unread,
+so it needs no check of the signature.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from typing import Any
 from saltext.hotpath import _files
 from saltext.hotpath._core import log_once
 
+#: The class, the method and the daemon's role, by module.
 _MAIN_LOOPS = {
     "salt.master": [("Master", "start", "master")],
     "salt.minion": [("MinionManager", "tune_in", "minion"), ("SyndicManager", "tune_in", "syndic")],
@@ -29,12 +34,13 @@ def _as_daemon(role: str, stock: Any) -> Any:
         with contextlib.ExitStack() as stack:
             try:
                 from saltext.hotpath._core import daemon
+                from saltext.hotpath._monitoring import recorder
 
-                stack.enter_context(daemon.running(role, self.opts))
+                stack.enter_context(recorder.running(role, self.opts))
                 if daemon.current and daemon.current.folder:
-                    _report_faulty_files(daemon.current)
+                    _report_damage(daemon.current)
             except Exception as error:
-                # The package has logged its damage already, if a part is on.
+                # If a part is on, the damage to the install has been logged already.
                 if not _files.DAMAGE:
                     log_once.warning(f"hotpath.status cannot report on this {role}: {error!r}")
             return stock(self, *args, **kwargs)
@@ -42,8 +48,8 @@ def _as_daemon(role: str, stock: Any) -> Any:
     return main_loop
 
 
-def _report_faulty_files(daemon: Any) -> None:
-    """Check what the daemon's new user can read. A doctor that runs as root could not tell."""
-    if os.geteuid() != _files.AT_START.user and (fault := _files.present_fault()):
-        log_once.warning(f"The {daemon.role} runs on what it has read as root, since {fault}")
-        daemon.publish("install", {"message": fault.message, "fix": fault.fix})
+def _report_damage(daemon: Any) -> None:
+    """Check that the daemon's new user can read our files. A doctor run by root cannot tell."""
+    if os.geteuid() != _files.AT_START.user and (damage := _files.current_damage()):
+        log_once.warning(f"The {daemon.role} runs on the code that it read as root, since {damage}")
+        daemon.publish("install", {"message": damage.message, "fix": damage.fix})

@@ -1,4 +1,4 @@
-"""The faults of stock Salt that each part ends, as far as this version has them."""
+"""The bugs of the installed Salt that each part fixes, for the doctor's ``known_fault``."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import salt.version
 
 from saltext.hotpath._core import compat
 
-#: The parts that matter on each side.
+#: The parts that fix a bug, by the daemon in which they must be on.
 PARTS = {
     "master": ("git_locks", "git_provider", "request_broker"),
     "minion": ("beacons", "request_client"),
 }
 
 
-def ended_by(part: str) -> Iterator[str]:
-    """Yield what Salt does without `part`."""
+def fixed_by(part: str) -> Iterator[str]:
+    """Yield each bug that `part` fixes, as a phrase that follows "Salt <version>"."""
     if part == "beacons":
         which = " that is set in pillar" if compat.closes_beacons_on_refresh() else ""
         yield f"leaks an inotify handle at each refresh or highstate, for each beacon{which}"
@@ -28,11 +28,11 @@ def ended_by(part: str) -> Iterator[str]:
     elif part == "git_provider":
         yield "leaks a descriptor and memory for each commit that pygit2 fetches"
     elif part == "request_client":
-        # These two were mended inside a function, so only the release's number tells.
+        # Salt fixed these two inside a function, so only the version number can detect them.
         release = tuple(salt.version.__version_info__[:2])
         if (3006, 3) <= release <= (3006, 14):
             yield "wedges a minion for good when one reply is lost"
         if release == (3006, 6):
             yield "floods a minion's log with tracebacks when it starts behind a stuck master"
     elif part == "request_broker":
-        yield "lets a herd of pillar requests collapse the master, which renders for those who left"
+        yield "lets a herd of pillar requests collapse the master, which renders abandoned ones too"

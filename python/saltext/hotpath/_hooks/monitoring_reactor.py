@@ -1,4 +1,4 @@
-"""``salt.utils.reactor``: tells the sender of alerts when the master's reactor listens."""
+"""Records that the master's reactor is listening, which the alert forwarder waits for."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from saltext.hotpath._hooks._shape import require
 
 
 def wrap(module: ModuleType) -> None:
-    # The reactor builds this just after it has subscribed to the bus.
+    # The reactor builds its ReactWrap just after it has subscribed to the event bus.
     stock = require(module.ReactWrap, "__init__", "self", "opts")
 
     @functools.wraps(stock)
     def __init__(self: Any, opts: Any) -> None:
         from saltext.hotpath._core import daemon
 
-        if (own := daemon.current) and own.role == "master" and own.folder:
-            own.publish("reactor", {"is_listening": True})
+        if (master := daemon.current) and master.role == "master" and master.folder:
+            master.publish("reactor", {"is_listening": True})
         stock(self, opts)
 
     module.ReactWrap.__init__ = __init__

@@ -34,13 +34,12 @@ PYTHON_LAYERS: Layers = {
     "": (
         "beacons log_handlers modules output runners",
         ".",
-        "_monitoring",
         "_hooks",
+        "_monitoring _review",
         "_beacons _broker _codec _git _git_locks _request_client",
         "_core",
-        "_review",
         "config",
-        "_files _native",
+        "_files _log_once _native",
     ),
 }
 

@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from saltext.hotpath._beacons import registry
-from saltext.hotpath._core import daemon
-from saltext.hotpath._monitoring import doctor, report
+from saltext.hotpath._monitoring import doctor, recorder, report
 from tests.support.beacons import SynchronousTicker
 from tests.support.waiting import wait_for
 
@@ -52,7 +51,7 @@ def seen_by_the_doctor(root):
         (root / "w" / str(number)).mkdir(parents=True)
     set_limit("max_inotify_watches", 20)
     minion = start(root, root / "w")
-    with daemon.running("minion", minion.opts):
+    with recorder.running("minion", minion.opts):
         registry.for_minion(minion.opts).publish(minion.opts)
         beacon = report.status(minion.opts)["beacons"]["inotify"]
         found = doctor.examine(minion.opts, {})["findings"]

@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 
 from saltext.hotpath._beacons import registry
-from saltext.hotpath._core import daemon
-from saltext.hotpath._monitoring import doctor, metrics, report
+from saltext.hotpath._monitoring import doctor, metrics, recorder, report
 from tests.support.beacons import TICK_TIMEOUT, Ticker, wait_for_idle_watchers
 from tests.support.waiting import wait_for
 
@@ -56,7 +55,7 @@ def run_scenario(root):
     def wait_for_event(*event):
         wait_for(lambda: tick() and event in seen, f"the event {event}")
 
-    with daemon.running("minion", minion.opts):
+    with recorder.running("minion", minion.opts):
         tick()
         wait_for_idle_watchers()
         device = mount_that_hangs(hung)

@@ -119,7 +119,8 @@ def _take(stock: Function, provider: Any, lock_type: str = "update", failhard: b
     except OSError as error:
         if error.errno != errno.ENOLCK:
             raise lock.failure(error) from error
-    parts.stand_down(PART, f"the filesystem of {lock.shown_path} has no kernel locks")
+    reason = f"the filesystem of {lock.shown_path} has no kernel locks"
+    parts.stand_down(PART, reason, kind=parts.NO_KERNEL_LOCKS)
     parts.can_run(PART)
     return stock(provider, lock_type, failhard)
 

@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use zmq::SocketEvent::{CONNECT_RETRIED, CONNECTED, DISCONNECTED};
 
-use super::{contexts, upload};
+use super::contexts;
+use crate::sys::tcp_info;
 
 const NEVER_MS: i32 = i32::MAX / 2;
 
@@ -110,7 +111,8 @@ impl Connection {
 
     /// Whether a request is still on its way out, and has made headway `within` that time.
     pub fn is_sending(&self, within: Duration) -> bool {
-        self.tcp.is_some_and(|tcp| upload::is_moving(tcp, within))
+        let idle = self.tcp.and_then(tcp_info::time_since_send_progress);
+        idle.is_some_and(|idle| idle < within)
     }
 
     /// Whether it is up, and awaits no reply.

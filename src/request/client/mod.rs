@@ -17,7 +17,6 @@ mod parking;
 mod poller;
 mod reactor;
 mod session;
-mod upload;
 
 pub use backoff::Backoff;
 pub use connection::{Endpoint, Keepalive};

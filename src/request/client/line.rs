@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::connection::{Connection, Endpoint};
 use super::poller::Poller;
 use super::session::{End, Session, Ticket};
-use super::{Backoff, Counters, LineId, Outcome, heap, parking};
+use super::{Backoff, Counters, LineId, Outcome, parking};
 
 /// The kernel would try to connect for two minutes, with ever longer gaps.
 const PATIENCE_MS: i32 = 10_000;
@@ -86,7 +86,6 @@ impl<P: AsRef<[u8]>> Line<P> {
         now: Instant,
     ) {
         shared.counters.requests.add();
-        heap::note_message(payload.as_ref().len());
         if let Err(end) = self.session.submit(ticket, payload, timeout, now) {
             shared.ended.push((ticket, Err(end)));
         }
@@ -186,7 +185,6 @@ impl<P: AsRef<[u8]>> Line<P> {
         if let Some(ticket) = self.session.in_flight()
             && let Some(reply) = self.connection.as_ref().and_then(Connection::reply)
         {
-            heap::note_message(reply.len());
             self.session.replied();
             self.replied_at = Some(Instant::now());
             shared.counters.replies.add();

@@ -11,7 +11,6 @@ mod backoff;
 mod connection;
 mod contexts;
 mod counters;
-mod heap;
 mod line;
 mod parking;
 mod poller;

@@ -1,7 +1,7 @@
-//! The request client.
+//! Bindings of [`crate::request::client`].
 //!
-//! No call here blocks, so each keeps the GIL. None runs Python code while a reactor is locked,
-//! because a finalizer could close a client of the same reactor.
+//! No call here blocks, so each keeps the GIL. No call runs Python code while a driver's mutex is
+//! locked: a finalizer could close a client of the same driver, which would deadlock.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -17,13 +17,19 @@ use pyo3::pybacked::PyBackedBytes;
 use super::errors::{InternalError, guarded};
 use super::objects;
 use crate::request::client::{
-    Backoff, Counters, End, Endpoint, Keepalive, LineId, Reactor, Ticket,
+    Backoff, ClientId, Counters, Endpoint, EventLoopDriver, Keepalive, RequestFailure, RequestId,
 };
 use crate::sys::fork::{ProcessLocal, lock};
 
-#[pyclass(frozen, eq, hash, module = "saltext.hotpath._native")]
+#[pyclass(
+    name = "RequestFailure",
+    frozen,
+    eq,
+    hash,
+    module = "saltext.hotpath._native"
+)]
 #[derive(PartialEq, Eq, Hash)]
-enum RequestEnd {
+enum PyRequestFailure {
     TimedOut,
     Disconnected,
     Closed,
@@ -32,55 +38,57 @@ enum RequestEnd {
     OutOfMemory,
 }
 
-impl From<End> for RequestEnd {
-    fn from(end: End) -> Self {
-        match end {
-            End::TimedOut => Self::TimedOut,
-            End::Disconnected => Self::Disconnected,
-            End::Closed => Self::Closed,
-            End::BacklogFull => Self::BacklogFull,
-            End::BadAddress => Self::BadAddress,
-            End::OutOfMemory => Self::OutOfMemory,
+impl From<RequestFailure> for PyRequestFailure {
+    fn from(failure: RequestFailure) -> Self {
+        match failure {
+            RequestFailure::TimedOut => Self::TimedOut,
+            RequestFailure::Disconnected => Self::Disconnected,
+            RequestFailure::Closed => Self::Closed,
+            RequestFailure::BacklogFull => Self::BacklogFull,
+            RequestFailure::BadAddress => Self::BadAddress,
+            RequestFailure::OutOfMemory => Self::OutOfMemory,
         }
     }
 }
 
-#[pyclass(frozen, module = "saltext.hotpath._native")]
-struct RequestReactor(ProcessLocal<Mutex<Reactor<PyBackedBytes>>>);
+#[pyclass(name = "EventLoopDriver", frozen, module = "saltext.hotpath._native")]
+struct PyEventLoopDriver(ProcessLocal<Mutex<EventLoopDriver<PyBackedBytes>>>);
 
-impl RequestReactor {
-    /// Runs `action`, unless this process inherited the reactor.
+impl PyEventLoopDriver {
+    /// Runs `action` on the locked driver. Returns `None` in a forked child.
     fn with<T>(
         &self,
-        action: impl FnOnce(&mut Reactor<PyBackedBytes>) -> T,
+        action: impl FnOnce(&mut EventLoopDriver<PyBackedBytes>) -> T,
     ) -> PyResult<Option<T>> {
-        guarded(|| Ok(self.0.get().map(|reactor| action(&mut lock(reactor)))))
+        guarded(|| Ok(self.0.get().map(|driver| action(&mut lock(driver)))))
     }
 }
 
-fn inherited() -> PyErr {
-    InternalError::new_err("a forked child used its parent's request reactor")
+fn inherited_error() -> PyErr {
+    InternalError::new_err("a forked child used its parent's request driver")
 }
 
 #[pymethods]
-impl RequestReactor {
+impl PyEventLoopDriver {
     #[new]
     fn new() -> PyResult<Self> {
-        guarded(|| Ok(Self(ProcessLocal::new(Mutex::new(Reactor::new()?)))))
+        guarded(|| Ok(Self(ProcessLocal::new(Mutex::new(EventLoopDriver::new()?)))))
     }
 
     fn fileno(&self) -> PyResult<RawFd> {
-        self.with(|reactor| reactor.descriptor())?
-            .ok_or_else(inherited)
+        self.with(|driver| driver.descriptor())?
+            .ok_or_else(inherited_error)
     }
 
-    fn turn(&self, py: Python<'_>) -> PyResult<Vec<(Ticket, Py<PyAny>)>> {
-        let ended = self.with(Reactor::turn)?.into_iter().flatten();
-        let copy = |reply: zmq::Message| objects::bytes(py, &reply).map_err(|_| End::OutOfMemory);
-        ended
-            .map(|(ticket, outcome)| match outcome.and_then(copy) {
-                Ok(reply) => Ok((ticket, reply.unbind())),
-                Err(end) => Ok((ticket, RequestEnd::from(end).into_py_any(py)?)),
+    fn run_once(&self, py: Python<'_>) -> PyResult<Vec<(RequestId, Py<PyAny>)>> {
+        let outcomes = self.with(EventLoopDriver::run_once)?.into_iter().flatten();
+        let copy = |reply: zmq::Message| {
+            objects::bytes(py, &reply).map_err(|_| RequestFailure::OutOfMemory)
+        };
+        outcomes
+            .map(|(request_id, outcome)| match outcome.and_then(copy) {
+                Ok(reply) => Ok((request_id, reply.unbind())),
+                Err(failure) => Ok((request_id, PyRequestFailure::from(failure).into_py_any(py)?)),
             })
             .collect()
     }
@@ -88,17 +96,17 @@ impl RequestReactor {
     fn open(
         this: Py<Self>,
         address: String,
-        spare_address: Option<String>,
+        fallback_address: Option<String>,
         keepalive: (i32, i32, i32, i32),
-        backlog_limit: usize,
-    ) -> PyResult<RequestLine> {
+        max_backlog: usize,
+    ) -> PyResult<ClientHandle> {
         if address.contains('\0') {
             return Err(PyValueError::new_err("the master's address holds a NUL"));
         }
         let (on, idle, count, interval) = keepalive;
         let endpoint = Endpoint {
             address,
-            spare_address,
+            fallback_address,
             keepalive: Keepalive {
                 on,
                 idle,
@@ -106,65 +114,77 @@ impl RequestReactor {
                 interval,
             },
         };
-        let id = (this.get()).with(|reactor| reactor.open(endpoint, backlog_limit))?;
-        Ok(RequestLine {
-            id: id.ok_or_else(inherited)?,
-            reactor: this,
+        let id = this
+            .get()
+            .with(|driver| driver.open(endpoint, max_backlog))?;
+        Ok(ClientHandle {
+            id: id.ok_or_else(inherited_error)?,
+            driver: this,
         })
     }
 }
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]
-struct RequestLine {
-    reactor: Py<RequestReactor>,
-    id: LineId,
+struct ClientHandle {
+    driver: Py<PyEventLoopDriver>,
+    id: ClientId,
 }
 
-impl RequestLine {
-    fn with(&self, action: impl FnOnce(&mut Reactor<PyBackedBytes>, LineId)) -> PyResult<()> {
-        (self.reactor.get().with(|reactor| action(reactor, self.id))).map(drop)
+impl ClientHandle {
+    fn with(
+        &self,
+        action: impl FnOnce(&mut EventLoopDriver<PyBackedBytes>, ClientId),
+    ) -> PyResult<()> {
+        self.driver.get().with(|driver| action(driver, self.id))?;
+        Ok(())
     }
 }
 
 #[pymethods]
-impl RequestLine {
+impl ClientHandle {
     fn connect(&self) -> PyResult<()> {
-        self.with(Reactor::connect)
+        self.with(EventLoopDriver::connect)
     }
 
-    fn submit(&self, ticket: Ticket, payload: PyBackedBytes, timeout: Option<f64>) -> PyResult<()> {
-        self.with(|reactor, id| reactor.submit(id, ticket, payload, timeout.map(duration)))
+    fn submit(
+        &self,
+        request_id: RequestId,
+        payload: PyBackedBytes,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let timeout = timeout.map(clamped_duration);
+        self.with(|driver, id| driver.submit(id, request_id, payload, timeout))
     }
 
-    fn cancel(&self, ticket: Ticket) -> PyResult<()> {
-        self.with(|reactor, id| reactor.cancel(id, ticket))
+    fn cancel(&self, request_id: RequestId) -> PyResult<()> {
+        self.with(|driver, id| driver.cancel(id, request_id))
     }
 
     fn close(&self) -> PyResult<()> {
-        self.with(Reactor::close)
+        self.with(EventLoopDriver::close)
     }
 }
 
-impl Drop for RequestLine {
+impl Drop for ClientHandle {
     fn drop(&mut self) {
-        // It fails only by a panic, which has been printed.
+        // Closing fails only by a panic, whose message has already been printed.
         let _ = self.close();
     }
 }
 
-/// Takes any number: less than zero is no time, and more than a century is a century.
-fn duration(seconds: f64) -> Duration {
+/// Converts any number of seconds, clamped to the range from zero to a century.
+fn clamped_duration(seconds: f64) -> Duration {
     const CENTURY: f64 = 100.0 * 365.0 * 86_400.0;
     Duration::try_from_secs_f64(seconds.min(CENTURY)).unwrap_or_default()
 }
 
 #[pyfunction]
-fn reconnect_pause(failures: u32, first: f64, longest: f64) -> f64 {
+fn reconnect_delay(failures: u32, initial: f64, max_delay: f64) -> f64 {
     let backoff = Backoff {
-        first: duration(first),
-        longest: duration(longest),
+        initial: clamped_duration(initial),
+        max: clamped_duration(max_delay),
     };
-    backoff.pause(failures, Backoff::dice().f64()).as_secs_f64()
+    backoff.delay(failures, Backoff::rng().f64()).as_secs_f64()
 }
 
 #[pyfunction]
@@ -179,10 +199,10 @@ fn share_request_counters(path: PathBuf) -> PyResult<()> {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<RequestEnd>()?;
-    module.add_class::<RequestLine>()?;
-    module.add_class::<RequestReactor>()?;
-    module.add_function(wrap_pyfunction!(reconnect_pause, module)?)?;
+    module.add_class::<PyRequestFailure>()?;
+    module.add_class::<ClientHandle>()?;
+    module.add_class::<PyEventLoopDriver>()?;
+    module.add_function(wrap_pyfunction!(reconnect_delay, module)?)?;
     module.add_function(wrap_pyfunction!(share_request_counters, module)?)?;
     module.add_function(wrap_pyfunction!(request_counters, module)?)
 }

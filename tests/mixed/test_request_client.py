@@ -4,7 +4,7 @@ from tests.support.daemons import Master, Minion
 from tests.support.salts import bin_of
 from tests.support.waiting import wait_for
 
-TRACED = {
+LOGGING_CLIENTS = {
     "hotpath": True,
     "log_level_logfile": "debug",
     "log_granular_levels": {"salt": "warning"},
@@ -14,7 +14,9 @@ TRACED = {
 def test_a_new_patched_minion_of_an_old_stock_master(scratch):
     master = Master(scratch / "master")
     master.bin = bin_of("3006")
-    minion = Minion(scratch / "minion", master, **TRACED, startup_states="sls", sls_list=["greet"])
+    minion = Minion(
+        scratch / "minion", master, **LOGGING_CLIENTS, startup_states="sls", sls_list=["greet"]
+    )
     greeting = scratch / "greeting"
     master.set_pillar(minion, {"greeting": "hello"})
     (master.states / "greet.sls").write_text(
@@ -22,7 +24,7 @@ def test_a_new_patched_minion_of_an_old_stock_master(scratch):
     )
 
     with master:
-        # Not `start`: it listens to the master's event bus, which only the same Salt can read.
+        # `start` would listen to the master's event bus, which only the same Salt version can read.
         minion.spawn()
         try:
             wait_for(lambda: greeting.exists() and greeting.read_text(), "the state to run", 200)

@@ -1,4 +1,4 @@
-"""Both ends of the request channel, for tests that need no daemon."""
+"""An event loop and a fake master, for tests of the request client that need no daemon."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from saltext.hotpath._core import compat
 IS_3006_6 = salt.version.__version__ == "3006.6"
 #: A load that a `Peer` never answers.
 DROP = {"drop": True}
-#: A client's own logger, and those of what lies under and over it.
+#: Our logger, and those of the event loop under a client and of the channel above it.
 CLIENT_LOGGERS = (
     "saltext",
     "asyncio",
@@ -38,7 +38,7 @@ CLIENT_LOGGERS = (
 
 
 class Loop:
-    """An event loop of the kind that this Salt uses, which runs only when it is told to."""
+    """An event loop of the kind that this Salt uses. It runs only during a call of its methods."""
 
     def __init__(self):
         self.io_loop = compat.tornado("ioloop").IOLoop(make_current=False)
@@ -91,18 +91,21 @@ class Loop:
 
 
 class Peer:
-    """A ROUTER socket like a master's. It echoes each load, unless the load has one of these keys.
+    """A fake master: a ROUTER socket that echoes each load, or replies with `answer` if given.
 
-    ``drop``: never answer. ``hold``: answer ahead of the next answer. ``frames``: answer with them.
-    With `answer`, it says that in place of each echo.
+    A key in the load changes that:
+
+    - ``drop``: never reply.
+    - ``hold``: delay the reply until just before the next reply.
+    - ``frames``: reply with these frames, given in hex.
     """
 
     def __init__(self, host="127.0.0.1", port="*", answer=None):
         self.loads = []
-        #: When each load came.
+        #: When each load arrived.
         self.times = []
         self._answer = answer and salt.payload.dumps(answer)
-        #: The connection that each load came on.
+        #: The ZeroMQ identity of the connection that each load arrived on.
         self.senders = []
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
@@ -130,33 +133,34 @@ class Peer:
                 self.senders.append(sender)
                 self.times.append(time.monotonic())
                 self.loads.append(load)
-                orders = load if isinstance(load, dict) else {}
-                if "drop" in orders:
+                directives = load if isinstance(load, dict) else {}
+                if "drop" in directives:
                     continue
-                frames = [bytes.fromhex(frame) for frame in orders.get("frames", [])]
+                frames = [bytes.fromhex(frame) for frame in directives.get("frames", [])]
                 held.append([sender, empty, *(frames or [self._answer or payload])])
-                while held and "hold" not in orders:
+                while held and "hold" not in directives:
                     self._socket.send_multipart(held.pop(0))
 
 
 def attempt(loop, client, load, timeout=60):
+    """Send `load`, and return the reply or the exception."""
     return loop.finish(loop.start(client.send, load, timeout=timeout))
 
 
-def get_through(loop, client, load):
-    """Send until the answer comes. Stock 3008 gives a connection only 0.3 seconds to come up."""
+def send_until_answered(loop, client, load):
+    """Send until the reply comes. Stock 3008 allows only 0.3 seconds to connect."""
     loop.until(lambda: attempt(loop, client, load, timeout=5) == load, "a reply")
 
 
-def in_flight(loop, peer, client, load, timeout=60):
-    """Send a load that gets no answer yet, and wait until the peer has it."""
+def send_unanswered(loop, peer, client, load, timeout=60):
+    """Send a load that the peer will not answer yet. Return its future once the peer has it."""
     future = loop.start(client.send, load, timeout=timeout)
     loop.until(lambda: load in peer.loads, "the request to arrive")
     return future
 
 
-def together(loop, client, *requests):
-    """Send each ``(load, timeout)`` in one turn of the loop, and return their futures."""
+def send_together(loop, client, *requests):
+    """Send each ``(load, timeout)`` in one iteration of the loop, and return their futures."""
     futures = []
     sends = (client.send(load, timeout=timeout) for load, timeout in requests)
     loop.run(lambda: futures.extend(map(loop.gen.convert_yielded, sends)))
@@ -171,23 +175,28 @@ def channel_to(peer):
 def connections_to(port):
     """Return this process's TCP connections to `port` of 127.0.0.1.
 
-    The port alone would not do: a client on another address can draw the same number for its own.
+    Matching only the port would also find the peer's end of a connection from another address, if
+    that client's ephemeral port happened to have the same number.
     """
     process = psutil.Process()
-    return [each for each in process.net_connections("tcp") if each.raddr == ("127.0.0.1", port)]
+    return [
+        connection
+        for connection in process.net_connections("tcp")
+        if connection.raddr == ("127.0.0.1", port)
+    ]
 
 
 def descriptors():
-    """Return what each open descriptor of this process is."""
-    found = []
+    """Return the target of each open descriptor of this process, as /proc shows it."""
+    targets = []
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
-            found.append(os.readlink(f"/proc/self/fd/{name}"))
-    return found
+            targets.append(os.readlink(f"/proc/self/fd/{name}"))
+    return targets
 
 
 def allocated():
-    """Return about how many bytes are in use. Resident size would also count what was freed."""
+    """Estimate the bytes allocated. The resident size would also count memory that was freed."""
 
     class Heap(ctypes.Structure):
         _fields_ = (("fields", ctypes.c_int * 10),)

@@ -1,6 +1,6 @@
-//! The libzmq contexts that all clients of a process share.
+//! The libzmq contexts that all the clients of a process share.
 //!
-//! A context costs two threads, and ending one blocks. So they last as long as the process.
+//! A context runs two threads, and terminating it blocks. So contexts last as long as the process.
 
 use std::sync::{Arc, Mutex};
 
@@ -8,19 +8,22 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::sys::fork::{PerProcess, lock};
 
-/// A context holds 1,023 sockets. A connection takes three, and closed ones linger for a moment.
-const CONNECTIONS_PER_CONTEXT: usize = 200;
+/// A context holds 1,023 sockets. A connection uses three, and closed sockets count for a moment
+/// longer.
+const MAX_CONNECTIONS_PER_CONTEXT: usize = 200;
 const DESCRIPTORS_PER_CONTEXT: usize = 5;
 
-/// A context with room for one more connection, which counts as taken until this is dropped.
+/// Returns a context with room for one more connection. The reference count of the `Arc` is the
+/// count of connections, so dropping the result frees the room.
 pub fn lease() -> zmq::Result<Arc<zmq::Context>> {
     static CONTEXTS: PerProcess<Mutex<Vec<Arc<zmq::Context>>>> = PerProcess::new();
     let mut contexts = lock(CONTEXTS.get_or_init(Mutex::default));
-    let has_room = |context: &&Arc<_>| Arc::strong_count(context) <= CONNECTIONS_PER_CONTEXT;
+    let has_room = |context: &&Arc<_>| Arc::strong_count(context) <= MAX_CONNECTIONS_PER_CONTEXT;
     if let Some(context) = contexts.iter().find(has_room) {
         return Ok(Arc::clone(context));
     }
-    // libzmq aborts the process if it runs out of descriptors while it starts its threads.
+    // libzmq aborts the process if it runs out of descriptors while it starts its threads. So first
+    // check that enough are free, by opening and closing that many.
     (0..=DESCRIPTORS_PER_CONTEXT)
         .map(|_| eventfd(0, EventfdFlags::CLOEXEC))
         .collect::<Result<Vec<_>, _>>()

@@ -1,27 +1,31 @@
-//! The asking end of the request channel.
+//! The client side of Salt's request channel, on libzmq `REQ` sockets.
 //!
-//! Two types matter. A [`Reactor`] runs the clients of one event loop, which only has to watch one
-//! descriptor. A `Session` is one client's policy: what to send next, when to give up and when to
-//! connect again. It has no socket and reads no clock.
+//! Three types matter, from the top down:
 //!
-//! The wire has no room for a request's number, so a connection carries one request at a time and
-//! is dropped with any request that ends unanswered. That is why a late reply reaches nobody.
+//! - An [`EventLoopDriver`] runs all the clients of one event loop. The loop watches a single
+//!   descriptor.
+//! - A `Client` does the I/O for one of Salt's request clients, over one connection at a time.
+//! - A `Session` is that client's policy: which request to send next, when to time out and when to
+//!   reconnect. It has no socket and reads no clock ("sans-I/O").
+//!
+//! Salt's protocol has no request id, so a reply can be matched only by the connection that it
+//! arrives on. A connection therefore carries one request at a time, and is closed if that request
+//! ends without a reply. A late reply can then never be taken for the reply to a later request.
 
 mod backoff;
+#[expect(clippy::module_inception, reason = "each file is named for its type")]
+mod client;
 mod connection;
 mod contexts;
 mod counters;
-mod line;
-mod parking;
+mod driver;
+mod idle_pool;
 mod poller;
-mod reactor;
 mod session;
 
 pub use backoff::Backoff;
+pub use client::{ClientId, Outcome};
 pub use connection::{Endpoint, Keepalive};
 pub use counters::Counters;
-pub use reactor::{LineId, Reactor};
-pub use session::{End, Ticket};
-
-/// How a request ended.
-pub type Outcome = Result<zmq::Message, End>;
+pub use driver::EventLoopDriver;
+pub use session::{RequestFailure, RequestId};

@@ -1,4 +1,4 @@
-//! Gathers many sockets and one alarm behind a single descriptor.
+//! Multiplexes libzmq sockets and one timer onto a single descriptor, with epoll(7) and a timerfd.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -14,7 +14,7 @@ use rustix::time::{
 
 use crate::sys::fork::PrivateFd;
 
-const ALARM: u64 = u64::MAX;
+const TIMER_KEY: u64 = u64::MAX;
 const ZERO: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 0,
@@ -23,7 +23,7 @@ const ZERO: Timespec = Timespec {
 pub struct Poller {
     epoll: PrivateFd<OwnedFd>,
     timer: PrivateFd<OwnedFd>,
-    alarm: Option<Instant>,
+    fires_at: Option<Instant>,
 }
 
 impl Poller {
@@ -31,68 +31,72 @@ impl Poller {
         let epoll = PrivateFd::create(|| Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?))?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = PrivateFd::create(|| Ok(timerfd_create(TimerfdClockId::Monotonic, flags)?))?;
-        let data = epoll::EventData::new_u64(ALARM);
+        let data = epoll::EventData::new_u64(TIMER_KEY);
         epoll::add(&*epoll, &*timer, data, epoll::EventFlags::IN)?;
         Ok(Self {
             epoll,
             timer,
-            alarm: None,
+            fires_at: None,
         })
     }
 
-    /// Readable while a socket has news or the alarm is ringing.
+    /// The descriptor that is readable while a socket has pending events or the timer has fired.
     pub fn descriptor(&self) -> RawFd {
         self.epoll.as_raw_fd()
     }
 
-    pub fn watch(&self, socket: &zmq::Socket, key: u64) -> io::Result<()> {
+    pub fn register(&self, socket: &zmq::Socket, key: u64) -> io::Result<()> {
         let data = epoll::EventData::new_u64(key);
         let flags = epoll::EventFlags::IN;
         Ok(epoll::add(&*self.epoll, mailbox(socket)?, data, flags)?)
     }
 
-    /// libzmq goes on using a closed socket's descriptor for a while, so closing is not enough.
-    pub fn unwatch(&self, socket: &zmq::Socket) {
+    /// Must be called before `socket` is closed. libzmq keeps a closed socket's descriptor open for
+    /// a while, so closing would not remove it from the epoll set.
+    pub fn deregister(&self, socket: &zmq::Socket) {
         if let Ok(mailbox) = mailbox(socket) {
-            // It fails only for a socket that was never watched.
+            // This fails only for a socket that was never registered.
             let _ = epoll::delete(&*self.epoll, mailbox);
         }
     }
 
-    /// The keys of some sockets that have news. The rest come with the next call.
+    /// The keys of up to 64 readable sockets, without waiting. Any others come with the next call.
     pub fn ready(&self) -> Vec<u64> {
-        let mut room = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(&*self.epoll, &mut room, Some(&ZERO)) else {
-            return Vec::new(); // A signal came. The descriptor is still readable.
+        let mut buffer = [MaybeUninit::uninit(); 64];
+        let Ok((events, _)) = epoll::wait(&*self.epoll, &mut buffer, Some(&ZERO)) else {
+            return Vec::new(); // EINTR. The descriptor stays readable, so the caller returns.
         };
         let keys = events.iter().map(|event| event.data.u64());
-        keys.filter(|&key| key != ALARM).collect()
+        keys.filter(|&key| key != TIMER_KEY).collect()
     }
 
-    /// Has the alarm ring at `wanted` or sooner, or never if that is `None`.
-    pub fn set_alarm(&mut self, wanted: Option<Instant>, now: Instant) {
-        let will_do = match (self.alarm, wanted) {
-            // Ringing early costs one turn. Moving the alarm for every request costs more.
+    /// Makes the timer fire at `wanted` or earlier. `None` disarms it.
+    pub fn set_timer(&mut self, wanted: Option<Instant>, now: Instant) {
+        let can_keep_setting = match (self.fires_at, wanted) {
+            // Firing early costs one idle wake-up, which is cheaper than a system call to move the
+            // timer for every request.
             (Some(set), Some(wanted)) => set <= wanted && (now < set || wanted <= now),
             (set, wanted) => set == wanted,
         };
-        if will_do {
+        if can_keep_setting {
             return;
         }
-        // A wait of zero would turn the timer off.
+        // A value of zero would disarm the timer.
         let wait = wanted.map(|at| at.duration_since(now).max(Duration::from_nanos(1)));
         let setting = Itimerspec {
             it_interval: ZERO,
-            it_value: wait.map_or(ZERO, |wait| wait.try_into().expect("it fits an Instant")),
+            it_value: wait.map_or(ZERO, |wait| {
+                wait.try_into().expect("a wait fits a timespec")
+            }),
         };
         timerfd_settime(&*self.timer, TimerfdTimerFlags::empty(), &setting)
             .expect("the timer and its setting are valid");
-        self.alarm = wanted;
+        self.fires_at = wanted;
     }
 }
 
-/// The descriptor that is readable while libzmq has something to tell `socket`.
+/// The socket's `ZMQ_FD`, which is readable while libzmq's I/O thread has commands queued for it.
 fn mailbox(socket: &zmq::Socket) -> zmq::Result<BorrowedFd<'_>> {
-    // SAFETY: it stays open for as long as the socket.
+    // SAFETY: the descriptor stays open for as long as the socket does.
     Ok(unsafe { BorrowedFd::borrow_raw(socket.get_fd()?) })
 }

@@ -1,4 +1,4 @@
-"""Closing returns at once, and fails what waits."""
+"""Closing a client returns at once, and fails its pending requests."""
 
 import gc
 import threading
@@ -13,21 +13,21 @@ from tests.support.requests import (
     DROP,
     attempt,
     connections_to,
-    in_flight,
+    send_unanswered,
 )
 from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize("thread", ["the loop's", "another", "any, with the loop stopped"])
-def test_it_fails_what_waits_and_logs_nothing(loop, peer, client, caplog, thread):
-    waiting = [in_flight(loop, peer, client, DROP, None), loop.start(client.send, "queued")]
+def test_close_fails_pending_requests_and_logs_nothing(loop, peer, client, caplog, thread):
+    pending = [send_unanswered(loop, peer, client, DROP, None), loop.start(client.send, "queued")]
     if thread == "the loop's":
         loop.run(client.close)
     elif thread == "another":
         threading.Timer(0.05, client.close).start()
     else:
         client.close()
-    for error in [*map(loop.finish, waiting), attempt(loop, client, "too late")]:
+    for error in [*map(loop.finish, pending), attempt(loop, client, "too late")]:
         assert isinstance(error, ClientClosedError)
         assert isinstance(error, SaltReqTimeoutError)
         assert isinstance(error, SaltClientError)
@@ -37,13 +37,14 @@ def test_it_fails_what_waits_and_logs_nothing(loop, peer, client, caplog, thread
     assert warnings_of(caplog, *CLIENT_LOGGERS) == []
 
 
-def test_it_does_not_wait_for_a_busy_loop(loop, peer, client):
-    future = in_flight(loop, peer, client, DROP)
+def test_close_does_not_wait_for_a_busy_loop(loop, peer, client):
+    future = send_unanswered(loop, peer, client, DROP)
 
     def close_from_a_thread():
         thread = threading.Thread(target=client.close)
         thread.start()
-        # Stock waits for the loop for 6 seconds or more. A stall of this process costs one step.
+        # Stock would block for 6 seconds or more. Waiting in short steps means that a stall of this
+        # whole process uses up only one step.
         for _ in range(40):
             thread.join(0.1)
         assert not thread.is_alive()
@@ -63,8 +64,8 @@ def test_a_close_that_races_with_sends_ends_each_of_them(loop, peer):
         closer.join()
 
 
-def test_the_awaitable_form(loop, peer, client):
-    future = in_flight(loop, peer, client, DROP)
+def test_the_awaitable_close_fails_pending_requests(loop, peer, client):
+    future = send_unanswered(loop, peer, client, DROP)
     loop.run(client.close_async if loop.asyncio else client.close_future)
     assert isinstance(loop.finish(future), ClientClosedError)
 

@@ -12,13 +12,13 @@ from tests.support.requests import (
     Loop,
     channel_to,
     connections_to,
-    in_flight,
     run_script,
+    send_unanswered,
 )
 
 
 def in_child(check):
-    """Fork, and return a function that says whether `check` held in the child."""
+    """Fork, and return a function that waits for the child and says whether `check` passed."""
     pid = os.fork()
     if pid == 0:
         try:
@@ -49,8 +49,8 @@ def test_a_child_holds_none_of_our_descriptors(peer):
     assert in_the_child == before
 
 
-def test_nor_one_that_is_being_opened(loop, peer):
-    """libzmq connects on its own thread, so these forks land in the midst of it."""
+def test_a_child_holds_no_connection_that_was_being_opened(loop, peer):
+    """libzmq connects on its own thread, so these forks happen in the middle of connecting."""
     for _ in range(20):
         clients = [loop.client(peer.uri) for _ in range(5)]
         loop.run(lambda clients=clients: loop.gen.multi([c.connect() for c in clients]))
@@ -60,9 +60,9 @@ def test_nor_one_that_is_being_opened(loop, peer):
 @pytest.mark.parametrize("action", ["close", "drop"])
 def test_a_child_does_not_harm_a_request_in_flight(loop, peer, action):
     clients = [loop.client(peer.uri)]
-    future = in_flight(loop, peer, clients[0], {"hold": 1})
+    future = send_unanswered(loop, peer, clients[0], {"hold": 1})
 
-    def let_go():
+    def release_the_inherited_client():
         if action == "close":
             clients[0].close()
         clients.clear()
@@ -70,22 +70,22 @@ def test_a_child_does_not_harm_a_request_in_flight(loop, peer, action):
         with Loop() as own:
             return own.run(own.client(peer.uri).send, "child") == "child"
 
-    assert in_child(let_go)()
+    assert in_child(release_the_inherited_client)()
     assert loop.finish(future) == {"hold": 1}
 
 
 def test_parent_and_children_use_one_channel_at_once(peer, caplog):
     with channel_to(peer) as channel:
 
-        def converse():
+        def exchange_requests():
             loads = [{"pid": os.getpid(), "n": n} for n in range(20)]
             replies = [channel.send(dict(load), tries=1)["load"] for load in loads]
             return all(load.items() <= reply.items() for load, reply in zip(loads, replies))
 
-        assert converse()
-        verdicts = [in_child(converse) for _ in range(2)]
-        assert converse()
-        assert [verdict() for verdict in verdicts] == [True, True]
-        assert converse()
+        assert exchange_requests()
+        children = [in_child(exchange_requests) for _ in range(2)]
+        assert exchange_requests()
+        assert [succeeded() for succeeded in children] == [True, True]
+        assert exchange_requests()
     assert len(set(peer.senders)) == 3
     assert warnings_of(caplog, *CLIENT_LOGGERS) == []

@@ -1,4 +1,4 @@
-"""Under ``RLIMIT_AS``, a request or a reply that cannot be copied costs only itself."""
+"""Under ``RLIMIT_AS``, a request or reply that cannot be copied fails only that request."""
 
 import pytest
 
@@ -6,25 +6,25 @@ from tests.support.requests import Peer, run_script
 
 SIZE = 40 << 20
 
-#: The limit is set once the request is encoded, so that the client meets it and not the codec.
+#: The limit is set after the request is encoded, so that the client hits it and the codec does not.
 SCRIPT = """
     import json, os, resource, sys, tempfile
     import salt.payload
-    from tests.support.requests import Loop, attempt, get_through
+    from tests.support.requests import Loop, attempt, send_until_answered
 
-    uri, large_uri, size, room = *sys.argv[1:3], *map(int, sys.argv[3:])
+    uri, large_uri, size, headroom = *sys.argv[1:3], *map(int, sys.argv[3:])
     stock_dumps, limits = salt.payload.dumps, resource.getrlimit(resource.RLIMIT_AS)
 
     def dumps_and_limit(load):
         salt.payload.dumps, payload = stock_dumps, stock_dumps(load)
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + room, limits[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (used + headroom, limits[1]))
         return payload
 
     stderr = tempfile.TemporaryFile()
     with Loop() as loop:
         client = loop.client(uri)
-        get_through(loop, client, "starts libzmq's threads")
+        send_until_answered(loop, client, "starts libzmq's threads")
         tested = loop.client(large_uri) if large_uri else client
         load = "a" * size
         saved = os.dup(2)
@@ -41,7 +41,7 @@ SCRIPT = """
 
 @pytest.fixture(autouse=True)
 def one_arena(monkeypatch):
-    """glibc reserves 64 MiB for each further arena, from which a copy could be served."""
+    """glibc reserves 64 MiB for each extra arena, and a copy could fit there despite the limit."""
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
 
 
@@ -51,5 +51,5 @@ def test_a_request_that_cannot_be_copied(peer):
 
 def test_a_reply_that_cannot_be_copied(peer):
     with Peer(answer="a" * SIZE) as large:
-        found = run_script(SCRIPT, peer.uri, large.uri, 1, SIZE * 3 // 2)
-    assert found == ["MemoryError", "small", ""]
+        result = run_script(SCRIPT, peer.uri, large.uri, 1, SIZE * 3 // 2)
+    assert result == ["MemoryError", "small", ""]

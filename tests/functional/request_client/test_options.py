@@ -20,19 +20,22 @@ from tests.support.requests import (
 
 
 def drop_packets(source_port, port):
-    """Have this process's listener on `port` ignore `source_port`, as a firewall would."""
+    """Attach a BPF filter to our listener on `port` that drops packets from `source_port`."""
     load_half_word, skip_unless_equal, keep_bytes, attach_filter = 0x28, 0x15, 0x06, 26
-    steps = [
+    instructions = [
         (load_half_word, 0, 0, 0),  # The start of the TCP header.
         (skip_unless_equal, 0, 1, source_port),
         (keep_bytes, 0, 0, 0),
         (keep_bytes, 0, 0, 0xFFFF_FFFF),
     ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    (listener,) = [it for it in psutil.Process().net_connections("tcp") if it.laddr.port == port]
-    with socket.socket(fileno=os.dup(listener.fd)) as real:
-        real.setsockopt(socket.SOL_SOCKET, attach_filter, program)
+    code = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *instruction) for instruction in instructions)
+    )
+    program = struct.pack("HP", len(instructions), ctypes.addressof(code))
+    sockets = psutil.Process().net_connections("tcp")
+    (listener,) = [entry for entry in sockets if entry.laddr.port == port]
+    with socket.socket(fileno=os.dup(listener.fd)) as sock:
+        sock.setsockopt(socket.SOL_SOCKET, attach_filter, program)
 
 
 def test_ipv6(loop):
@@ -61,7 +64,7 @@ def test_source_address_and_port(loop, peer, with_uri, ip, fixed):
 def test_the_masters_port_number_as_the_source_on_another_address(loop, peer):
     client = loop.client(peer.uri, source_ip="127.0.0.7", source_ret_port=peer.port)
     loop.run(client.send, "load")
-    assert [it.laddr.ip for it in connections_to(peer.port)] == ["127.0.0.7"]
+    assert [connection.laddr.ip for connection in connections_to(peer.port)] == ["127.0.0.7"]
 
 
 def test_an_unusable_source_address_is_reported(loop, peer, caplog):
@@ -69,7 +72,7 @@ def test_an_unusable_source_address_is_reported(loop, peer, caplog):
     assert "Ignoring the source address '::1'" in caplog.text
 
 
-def test_a_second_client_does_without_the_source_port(loop, peer):
+def test_a_second_client_falls_back_to_any_source_port(loop, peer):
     port = free_port()
     clients = [loop.client(peer.uri, source_ip="127.0.0.7", source_ret_port=port) for _ in "ab"]
     assert [loop.run(client.send, "load") for client in clients] == ["load", "load"]
@@ -79,14 +82,14 @@ def test_a_second_client_does_without_the_source_port(loop, peer):
 
 
 @pytest.mark.parametrize("port", [-1, 70_000])
-def test_a_source_port_that_cannot_be_is_reported(loop, peer, caplog, port):
+def test_an_invalid_source_port_is_reported(loop, peer, caplog, port):
     client = loop.client(peer.uri, source_ip="127.0.0.7", source_ret_port=port)
     assert loop.run(client.send, "load") == "load"
     assert f"source_ret_port is {port}" in caplog.text
 
 
-def test_a_source_port_that_the_network_blocks_is_done_without(loop, peer):
-    """Stock never uses the port, so nobody has had to open a firewall for it."""
+def test_a_blocked_source_port_falls_back_to_any_port(loop, peer):
+    """Stock ignores ``source_ret_port``, so a site's firewall may never have been opened for it."""
     port = free_port()
     drop_packets(port, peer.port)
     client = loop.client(peer.uri, source_ret_port=port)
@@ -94,7 +97,7 @@ def test_a_source_port_that_the_network_blocks_is_done_without(loop, peer):
 
 
 def test_the_masters_own_port_as_the_source_while_it_is_down(loop):
-    """On the master's host, such a socket connects to itself."""
+    """On the master's host, such a socket connects to itself (a TCP simultaneous open)."""
     port = free_port()
     client = loop.client(f"tcp://127.0.0.1:{port}", source_ret_port=port)
     assert isinstance(attempt(loop, client, "load", timeout=0.3), SaltReqTimeoutError)
@@ -103,7 +106,7 @@ def test_the_masters_own_port_as_the_source_while_it_is_down(loop):
 
 
 @pytest.mark.parametrize(
-    ("typed", "expected"),
+    ("configured", "expected"),
     [
         ((True, 41, 7, 13), (1, 41, 7, 13)),
         (("yes", 41.0, "7", 13.5), (1, 41, 7, 13)),
@@ -111,18 +114,18 @@ def test_the_masters_own_port_as_the_source_while_it_is_down(loop):
         ((True, 41, 9000, "often"), (1, 41)),
     ],
 )
-def test_keepalive_reaches_the_kernel(loop, peer, caplog, typed, expected):
+def test_keepalive_reaches_the_kernel(loop, peer, caplog, configured, expected):
     keys = [f"tcp_keepalive{suffix}" for suffix in ("", "_idle", "_cnt", "_intvl")]
-    client = loop.client(peer.uri, **dict(zip(keys, typed)))
+    client = loop.client(peer.uri, **dict(zip(keys, configured)))
     loop.run(client.send, "load")
     (connection,) = connections_to(peer.port)
     assert not os.get_inheritable(connection.fd)
-    with socket.socket(fileno=os.dup(connection.fd)) as real:
+    with socket.socket(fileno=os.dup(connection.fd)) as sock:
         tuning = socket.TCP_KEEPIDLE, socket.TCP_KEEPCNT, socket.TCP_KEEPINTVL
-        found = [real.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)]
-        found += [real.getsockopt(socket.IPPROTO_TCP, option) for option in tuning]
+        found = [sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)]
+        found += [sock.getsockopt(socket.IPPROTO_TCP, option) for option in tuning]
     assert tuple(found[: len(expected)]) == expected
-    assert ("tcp_keepalive_intvl is 'often'" in caplog.text) == ("often" in typed)
+    assert ("tcp_keepalive_intvl is 'often'" in caplog.text) == ("often" in configured)
 
 
 def test_detect_mode_waits_one_second(loop, peer):
@@ -139,7 +142,7 @@ def test_a_bad_address_is_named(loop, uri):
     assert uri in str(error)
 
 
-def test_other_transports_stay_salts(loop, peer):
+def test_other_transports_keep_salts_client(loop, peer):
     client = loop.client(peer.uri, transport="tcp", master_ip="127.0.0.1")
     assert type(client).__module__ == "salt.transport.tcp"
     client.close()

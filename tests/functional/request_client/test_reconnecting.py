@@ -1,4 +1,4 @@
-"""A client finds its master again, and does not hammer it meanwhile."""
+"""A client reconnects to its master, with back-off."""
 
 import socket
 import threading
@@ -8,25 +8,25 @@ import zmq
 from salt.exceptions import SaltReqTimeoutError
 
 from tests.support.ports import free_port
-from tests.support.requests import DROP, Peer, connections_to, in_flight, run_script
+from tests.support.requests import DROP, Peer, connections_to, run_script, send_unanswered
 from tests.support.waiting import wait_for
 
 
-def test_a_master_that_restarts(loop):
+def test_a_queued_request_survives_a_restart_of_the_master(loop):
     with Peer(port=free_port()) as peer:
         client = loop.client(peer.uri)
-        endless = in_flight(loop, peer, client, DROP, timeout=None)
+        without_timeout = send_unanswered(loop, peer, client, DROP, timeout=None)
         queued = loop.start(client.send, "queued")
-    assert "was lost" in str(loop.finish(endless))
+    assert "was lost" in str(loop.finish(without_timeout))
     with Peer(port=peer.port) as peer:
         assert loop.finish(queued) == "queued"
         assert peer.loads == ["queued"]
 
 
-def test_a_lost_request_uses_up_no_try_until_the_master_is_back(loop):
+def test_a_lost_request_stays_pending_until_the_master_is_back(loop):
     with Peer(port=free_port()) as peer:
         client = loop.client(peer.uri)
-        lost = in_flight(loop, peer, client, DROP, timeout=3600)
+        lost = send_unanswered(loop, peer, client, DROP, timeout=3600)
     loop.idle(5.5)
     assert not lost.done()
     with Peer(port=peer.port) as peer:
@@ -47,7 +47,7 @@ def test_a_master_that_restarts_while_the_loop_is_stopped(loop):
 
 
 def test_a_port_on_which_something_else_answered_at_first(loop):
-    """After a failed handshake libzmq does not even plan to connect again."""
+    """After a failed handshake, libzmq itself would never reconnect."""
     with zmq.Context() as context, context.socket(zmq.PUB) as other:
         port = free_port()
         other.bind(f"tcp://127.0.0.1:{port}")
@@ -60,17 +60,17 @@ def test_a_port_on_which_something_else_answered_at_first(loop):
         assert loop.finish(future) == "load"
 
 
-def test_it_backs_off_from_a_peer_that_hangs_up(loop):
+def test_the_client_backs_off_from_a_peer_that_accepts_and_closes(loop):
     times = []
 
-    def hang_up_on_six(listener):
+    def accept_and_close_six_times(listener):
         for _ in range(6):
             with listener.accept()[0]:
                 times.append(time.monotonic())
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(60)
-        thread = threading.Thread(target=hang_up_on_six, args=(listener,))
+        thread = threading.Thread(target=accept_and_close_six_times, args=(listener,))
         thread.start()
         client = loop.client(f"tcp://127.0.0.1:{listener.getsockname()[1]}")
         future = loop.start(client.send, "load")
@@ -90,13 +90,13 @@ def test_a_process_that_is_out_of_descriptors_recovers(peer):
         with Loop() as loop:
             client = loop.client(sys.argv[1])
             loop.finish(loop.start(loop.client("not an address").send, 0, timeout=0))
-            hoard, outcomes = [], []
+            taken, outcomes = [], []
             with contextlib.suppress(OSError):
                 while True:
-                    hoard.append(os.dup(1))
+                    taken.append(os.dup(1))
             for _ in range(15):
                 outcomes.append(str(loop.finish(loop.start(client.send, "ok", timeout=0.03))))
-                os.close(hoard.pop())
+                os.close(taken.pop())
             print(json.dumps([outcomes[0], loop.run(client.send, "ok")]))
     """
     assert run_script(script, peer.uri) == ["Message timed out", "ok"]

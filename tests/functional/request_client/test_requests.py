@@ -17,8 +17,8 @@ from tests.support.requests import (
     attempt,
     channel_to,
     connections_to,
-    get_through,
-    together,
+    send_together,
+    send_until_answered,
 )
 from tests.support.waiting import wait_for
 
@@ -45,7 +45,7 @@ def test_more_clients_than_one_context_holds(loop, peer):
     assert sends == list(range(400))
 
 
-def test_a_lost_reply_costs_one_request(loop, peer, client):
+def test_a_lost_reply_fails_only_its_request(loop, peer, client):
     before = _native.request_counters()
     lost = loop.start(client.send, DROP, timeout=0.2)
     following = loop.start(client.send, "next")
@@ -57,15 +57,15 @@ def test_a_lost_reply_costs_one_request(loop, peer, client):
 
 def test_a_lost_reply_wedges_stock_3006_6(loop, peer):
     stock = loop.client(peer.uri, hotpath=False)
-    get_through(loop, stock, "hello")
+    send_until_answered(loop, stock, "hello")
     assert isinstance(attempt(loop, stock, DROP, timeout=0.5), SaltReqTimeoutError)
     if IS_3006_6:
         assert isinstance(attempt(loop, stock, "next", timeout=1), SaltReqTimeoutError)
         assert "next" not in peer.loads
     else:
-        get_through(loop, stock, "next")
+        send_until_answered(loop, stock, "next")
     stock.close()
-    loop.idle(0.05)  # Its coroutines end on the loop.
+    loop.idle(0.05)  # Let the stock client's coroutines finish.
 
 
 def test_a_late_reply_reaches_no_other_request(loop, peer, client):
@@ -76,7 +76,7 @@ def test_a_late_reply_reaches_no_other_request(loop, peer, client):
     assert any(isinstance(load, dict) for load in peer.loads), "no reply was late"
 
 
-def test_a_reply_that_came_while_the_loop_was_busy_counts(loop, peer, client):
+def test_a_reply_that_arrived_while_the_loop_was_busy_is_not_a_timeout(loop, peer, client):
     future = loop.start(client.send, "in time", timeout=1)
     wait_for(lambda: peer.loads, "the request to arrive")
     with Loop() as other:  # The peer answers in order.
@@ -86,7 +86,7 @@ def test_a_reply_that_came_while_the_loop_was_busy_counts(loop, peer, client):
 
 
 def test_a_request_that_expires_in_the_queue_is_not_sent(loop, peer, client):
-    futures = together(loop, client, (DROP, 0.5), ("expired", 0.01), ("live", 60))
+    futures = send_together(loop, client, (DROP, 0.5), ("expired", 0.01), ("live", 60))
     _, expired, live = map(loop.finish, futures)
     assert isinstance(expired, SaltReqTimeoutError)
     assert live == "live"
@@ -94,7 +94,7 @@ def test_a_request_that_expires_in_the_queue_is_not_sent(loop, peer, client):
 
 
 @pytest.mark.parametrize("timeout", [0, -1])
-def test_a_request_with_no_time_is_not_sent(loop, peer, client, timeout):
+def test_a_request_with_a_zero_or_negative_timeout_is_not_sent(loop, peer, client, timeout):
     assert isinstance(attempt(loop, client, "expired", timeout), SaltReqTimeoutError)
     loop.run(client.send, "live", timeout=float("inf"))
     assert peer.loads == ["live"]
@@ -105,17 +105,18 @@ def test_a_request_that_expires_while_the_master_is_down(loop, hotpath):
     port = free_port()
     client = loop.client(f"tcp://127.0.0.1:{port}", hotpath=hotpath)
     assert isinstance(attempt(loop, client, "expired", timeout=0.1), SaltReqTimeoutError)
-    # Newer stock clients look for a timeout every 0.3 seconds, and need more turns to hang up.
+    # Newer stock clients check for a timeout every 0.3 seconds, and then need several iterations of
+    # the loop to disconnect.
     for _ in range(14):
         loop.idle(0.05)
     with Peer(port=port) as peer:
-        get_through(loop, client, "live")
+        send_until_answered(loop, client, "live")
         assert ("expired" in peer.loads) == (IS_3006_6 and not hotpath)
     client.close()
     loop.idle(0.05)
 
 
-def test_a_request_does_not_go_out_while_the_loop_sleeps_past_its_deadline(loop):
+def test_a_request_that_expires_while_the_loop_is_stopped_is_not_sent(loop):
     port = free_port()
     client = loop.client(f"tcp://127.0.0.1:{port}")
     expired = loop.start(client.send, "expired", timeout=0.05)
@@ -126,16 +127,16 @@ def test_a_request_does_not_go_out_while_the_loop_sleeps_past_its_deadline(loop)
         assert peer.loads == ["live"]
 
 
-def test_a_bad_load_or_reply_costs_one_request(loop, client):
+def test_a_bad_load_or_reply_fails_only_its_request(loop, client):
     assert isinstance(attempt(loop, client, object()), TypeError)
     assert isinstance(attempt(loop, client, {"frames": ["c1"]}), SaltDeserializationError)
     assert loop.run(client.send, {"frames": ["01", "02", "03"]}) == 1
     assert loop.run(client.send, "next") == "next"
 
 
-def test_a_caller_that_gives_up_leaves_nothing_behind(loop, peer, client):
+def test_a_cancelled_request_is_not_sent_and_blocks_no_other(loop, peer, client):
     timeouts = (None, None) if loop.asyncio else (0.5, 0.01)
-    held, queued = together(loop, client, *zip([{"hold": 1}, "queued"], timeouts))
+    held, queued = send_together(loop, client, *zip([{"hold": 1}, "queued"], timeouts))
     if loop.asyncio:
         loop.until(lambda: peer.loads, "the first request")
         queued.cancel()
@@ -151,7 +152,7 @@ def test_a_full_backlog_is_reported_and_drains(loop, peer, caplog):
     client = loop.client(peer.uri, hotpath_request_backlog_mb=1)
     big = "x" * 600_000
     loop.run(client.send, "hello")
-    futures = together(loop, client, ("in flight", 60), (big, 60), (big, 60))
+    futures = send_together(loop, client, ("in flight", 60), (big, 60), (big, 60))
     _, fits, refused = map(loop.finish, futures)
     assert isinstance(refused, SaltReqTimeoutError)
     assert "hotpath_request_backlog_mb" in str(refused)
@@ -160,7 +161,8 @@ def test_a_full_backlog_is_reported_and_drains(loop, peer, caplog):
 
 
 def test_signals_lose_no_request(loop, client):
-    # The handler stays: the last signal may reach its thread late, and by default it kills.
+    # Never restore the handler: the last signal may be delivered late, and its default action
+    # kills.
     signal.signal(signal.SIGPROF, lambda *_: None)
     signal.setitimer(signal.ITIMER_PROF, 0.0001, 0.0001)
     try:

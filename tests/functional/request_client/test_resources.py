@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.requests import (
     DROP,
-    in_flight,
     run_script,
+    send_unanswered,
 )
 from tests.support.waiting import wait_for
 
@@ -44,45 +44,45 @@ def test_ten_thousand_clients_leave_nothing_behind(peer):
             through_sync_wrappers(3)
             before = in_use()
             loop.run(churn, loop, 300)
-            settle = lambda: wait_for(lambda: all(map(le, in_use(), before)), "closing", 30)
-            settle()
+            await_close = lambda: wait_for(lambda: all(map(le, in_use(), before)), "closing", 30)
+            await_close()
             memory = allocated()
             loop.run(churn, loop, 10_000)
-            settle()
+            await_close()
             grown = allocated() - memory
             gc.disable()
             through_sync_wrappers(30)
-            settle()
+            await_close()
         print(json.dumps(grown))
     """
     assert run_script(script, peer.uri) < 200_000
 
 
-@pytest.mark.parametrize("end", ["reply", "timeout", "close"])
-def test_a_payload_is_freed_when_its_request_ends(loop, peer, client, end):
-    """The payloads are so large that each is a mapping of its own, which free() gives back."""
+@pytest.mark.parametrize("ending", ["reply", "timeout", "close"])
+def test_a_payload_is_freed_when_its_request_ends(loop, peer, client, ending):
+    """The payloads are so large that malloc maps each separately, and free() unmaps it."""
     size, process = 40_000_000, psutil.Process()
     load = "x" * size
-    if end != "reply":
-        ahead = in_flight(loop, peer, client, DROP)
+    if ending != "reply":
+        ahead = send_unanswered(loop, peer, client, DROP)
     gc.collect()
     gc.disable()
     try:
         before = process.memory_info().rss
         future = loop.start(
-            client.send, {"frames": ["01"], "x": load}, timeout=0.1 if end == "timeout" else 60
+            client.send, {"frames": ["01"], "x": load}, timeout=0.1 if ending == "timeout" else 60
         )
-        if end == "close":
+        if ending == "close":
             assert process.memory_info().rss > before + size / 2
             client.close()
         loop.finish(future)
-        if end == "reply":
+        if ending == "reply":
             loop.run(client.send, "displaces the peer's copy")
             peer.loads.clear()
         wait_for(lambda: process.memory_info().rss < before + size / 2, "memory", timeout=20)
     finally:
         gc.enable()
-    if end != "reply":
+    if ending != "reply":
         client.close()
         loop.finish(ahead)
 
@@ -90,7 +90,7 @@ def test_a_payload_is_freed_when_its_request_ends(loop, peer, client, end):
 def test_an_idle_client_never_wakes_and_a_stock_one_does(peer):
     script = """
         import json, resource, sys
-        from tests.support.requests import Loop, Peer, get_through
+        from tests.support.requests import Loop, Peer, send_until_answered
 
         def wake_ups(loop):
             count = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
@@ -102,21 +102,22 @@ def test_an_idle_client_never_wakes_and_a_stock_one_does(peer):
             with Peer() as gone:
                 clients = [loop.client(uri, hotpath=hotpath) for uri in (sys.argv[1], gone.uri)]
                 for client in clients:
-                    get_through(loop, client, "load")
+                    send_until_answered(loop, client, "load")
             loop.idle(0.2)
-            # A busy machine can push the last of the hanging up into a spell, or stock out of one.
+            # Measure several times. On a busy machine, the end of the disconnect can fall into an
+            # interval, and an interval can pass without any of stock's wake-ups.
             for _ in range(10):
                 woken = wake_ups(loop)
-                if (woken <= found[0]) == hotpath:
+                if (woken <= counts[0]) == hotpath:
                     break
             for client in clients:
                 client.close()
             return woken
 
         with Loop() as loop:
-            found = [wake_ups(loop)]
-            found += [with_one_master_up_and_one_gone(loop, on) for on in (True, False)]
-        print(json.dumps(found))
+            counts = [wake_ups(loop)]
+            counts += [with_one_master_up_and_one_gone(loop, on) for on in (True, False)]
+        print(json.dumps(counts))
     """
     with_no_client, ours, stock = run_script(script, peer.uri)
     assert ours <= with_no_client < stock

@@ -1,67 +1,70 @@
-"""A new client takes over a closed one's connection, but only where nobody could tell."""
+"""The idle pool: a new client reuses a closed client's connection, but only when that is safe."""
 
 import os
 import time
 
 from tests.support.ports import free_port
-from tests.support.requests import Loop, Peer, connections_to, in_flight
+from tests.support.requests import Loop, Peer, connections_to, send_unanswered
 from tests.support.waiting import wait_for
 
 
-def ask_once(loop, peer, load="load", **opts):
-    """Return the connection that a short-lived client used."""
+def send_with_new_client(loop, peer, load="load", **opts):
+    """Send one request with a new client, close it, and return the connection's identity."""
     client = loop.client(peer.uri, **opts)
     assert loop.run(client.send, load) == load
     client.close()
     return peer.senders[-1]
 
 
-def test_the_next_client_reuses_it_on_any_loop(loop, peer):
-    # It is kept so briefly that a busy machine can miss it.
+def test_the_next_client_reuses_the_connection_on_any_loop(loop, peer):
+    # The connection is kept so briefly that a busy machine can miss it, so retry.
     with Loop() as other:
-        wait_for(lambda: ask_once(loop, peer, 1) == ask_once(other, peer, 2), "reuse")
+        wait_for(
+            lambda: send_with_new_client(loop, peer, 1) == send_with_new_client(other, peer, 2),
+            "reuse",
+        )
 
 
-def test_it_is_closed_soon_though_no_loop_runs(peer):
+def test_an_idle_connection_is_closed_though_no_loop_runs(peer):
     with Loop() as loop:
         for idle in range(300, 310):
-            ask_once(loop, peer, tcp_keepalive_idle=idle)
+            send_with_new_client(loop, peer, tcp_keepalive_idle=idle)
     assert len(set(peer.senders)) == 10, "clients with different options shared one"
     wait_for(lambda: not connections_to(peer.port), "the connections to close")
 
 
-def test_not_with_a_request_outstanding(loop, peer, client):
-    future = in_flight(loop, peer, client, {"hold": 1})
+def test_no_reuse_with_a_request_in_flight(loop, peer, client):
+    future = send_unanswered(loop, peer, client, {"hold": 1})
     client.close()
-    assert ask_once(loop, peer) != peer.senders[0]
+    assert send_with_new_client(loop, peer) != peer.senders[0]
     loop.finish(future)
 
 
-def test_not_after_the_master_hung_up(loop):
+def test_no_reuse_after_the_master_disconnected(loop):
     with Peer(port=free_port()) as peer:
-        ask_once(loop, peer)
+        send_with_new_client(loop, peer)
     wait_for(lambda: not connections_to(peer.port), "libzmq to notice")
     with Peer(port=peer.port) as peer:
-        ask_once(loop, peer)
+        send_with_new_client(loop, peer)
 
 
-def test_not_after_an_idle_spell(loop, peer, client):
+def test_no_reuse_after_the_idle_timeout(loop, peer, client):
     time.sleep(0.25)
     client.close()
-    assert ask_once(loop, peer) != peer.senders[0]
+    assert send_with_new_client(loop, peer) != peer.senders[0]
 
 
-def test_not_in_a_forked_child(loop, peer):
-    parents = ask_once(loop, peer)
+def test_no_reuse_in_a_forked_child(loop, peer):
+    parents_connection = send_with_new_client(loop, peer)
     pid = os.fork()
     if pid == 0:
         try:
             assert not connections_to(peer.port)
             with Loop() as own:
-                ask_once(own, peer, "child")
-            wait_for(lambda: not connections_to(peer.port), "the child's own to close")
+                send_with_new_client(own, peer, "child")
+            wait_for(lambda: not connections_to(peer.port), "the child's connection to close")
             os._exit(0)
         finally:
             os._exit(1)
     assert os.waitpid(pid, 0)[1] == 0
-    assert peer.senders[-1] != parents
+    assert peer.senders[-1] != parents_connection

@@ -15,16 +15,16 @@ from saltext.hotpath import _native
 from tests.support import daemons
 from tests.support.requests import Peer, connections_to, run_script
 
-#: So long that a test which took such a pause would fail.
-FOREVER = {"recon_default": 3_600_000}
-#: The least that each of the first pauses takes, with the `recon_default` of these tests.
-PAUSES = [0.05, 0.1, 0.2]
+#: A test that waited for this delay would time out.
+HOUR_LONG_DELAY = {"recon_default": 3_600_000}
+#: The shortest that the first three delays can be, with the `recon_default` of these tests.
+MIN_DELAYS = [0.05, 0.1, 0.2]
 _IDS = itertools.count()
 
 
 @pytest.fixture(scope="module")
 def root():
-    """One folder, so that Salt makes one key."""
+    """One folder for all tests, so that Salt generates only one key."""
     with daemons.scratch_folder() as folder:
         for name in ("pki", "s"):
             (folder / name).mkdir()
@@ -38,8 +38,8 @@ def master():
 
 
 @pytest.fixture
-def make(root, loop, master, caplog):
-    """Makes one of Salt's kinds of minion, without the grains and modules that take seconds."""
+def make_minion(root, loop, master, caplog):
+    """Build one of Salt's minion classes, without the slow loading of grains and modules."""
     defaults = {
         "id": f"refused-{next(_IDS)}",
         "hotpath": "request_client",
@@ -52,7 +52,7 @@ def make(root, loop, master, caplog):
         "retry_dns": 0,
     }
 
-    def make(kind=salt.minion.Minion, **config):
+    def make_minion(kind=salt.minion.Minion, **config):
         class Bare(kind):
             def __init__(self):
                 self.opts = daemons.Minion(root, **{**defaults, **config}).opts
@@ -65,59 +65,66 @@ def make(root, loop, master, caplog):
         caplog.set_level(logging.INFO, "saltext.hotpath")
         return Bare()
 
-    return make
+    return make_minion
 
 
-def fail(loop, function, *arguments, **keywords):
+def assert_fails(loop, function, *arguments, **keywords):
     assert isinstance(loop.finish(loop.start(function, *arguments, **keywords)), SaltClientError)
 
 
 def backs_off(times):
     gaps = [later - sooner for sooner, later in zip(times, times[1:])]
-    return len(gaps) == len(PAUSES) and all(gap >= least for gap, least in zip(gaps, PAUSES))
+    return len(gaps) == len(MIN_DELAYS) and all(
+        gap >= minimum for gap, minimum in zip(gaps, MIN_DELAYS)
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "connect"),
     [
-        (salt.minion.Minion, lambda it: it.connect_master()),
-        (salt.minion.Minion, lambda it: it.eval_master(opts=it.opts, failed=True, failback=False)),
-        (salt.minion.Syndic, lambda it: it.reconnect()),
+        (salt.minion.Minion, lambda minion: minion.connect_master()),
+        (
+            salt.minion.Minion,
+            lambda minion: minion.eval_master(opts=minion.opts, failed=True, failback=False),
+        ),
+        (salt.minion.Syndic, lambda syndic: syndic.reconnect()),
     ],
     ids=["start", "lost master", "syndic"],
 )
-def test_salts_own_tries_back_off(loop, make, master, kind, connect):
-    """With ``master_tries: -1`` it is the same loop, which then has no end."""
-    fail(loop, connect, make(kind, master_tries=4, recon_max=400))
+def test_master_tries_back_off(loop, make_minion, master, kind, connect):
+    """``master_tries: -1`` runs the same loop, without an end."""
+    assert_fails(loop, connect, make_minion(kind, master_tries=4, recon_max=400))
     assert backs_off(master.times)
 
 
-def test_attempts_from_the_top_back_off_with_one_pause_each(loop, make, master, caplog):
+def test_repeated_calls_of_connect_master_back_off_with_one_delay_each(
+    loop, make_minion, master, caplog
+):
     for failed in (False, True, True, True):
-        # A syndic, too, makes a new object each time.
-        fail(loop, make(recon_max=400).connect_master, failed)
+        # Use a new object for each attempt, as a syndic does.
+        assert_fails(loop, make_minion(recon_max=400).connect_master, failed)
     assert backs_off(master.times)
     assert caplog.text.count("Waiting") == 4
 
 
-def test_so_do_attempts_that_fail_elsewhere_than_at_the_sign_in(loop, make):
+def test_failures_outside_the_sign_in_back_off_too(loop, make_minion):
     times = []
     for failed in (False, True, True, True):
         times.append(time.monotonic())
-        minion = make(master_type="failover", recon_max=400)
+        minion = make_minion(master_type="failover", recon_max=400)
         minion.opts["master"] = []
-        fail(loop, minion.connect_master, failed)
+        assert_fails(loop, minion.connect_master, failed)
     assert backs_off(times)
 
 
-def test_a_failover_pauses_only_once_every_master_has_failed(loop, make, master, caplog):
+def test_a_failover_waits_only_once_every_master_has_failed(loop, make_minion, master, caplog):
     with Peer("127.0.0.2", master.port, answer="bad load") as second:
-        minion = make(master_type="failover", master_tries=2)
+        minion = make_minion(master_type="failover", master_tries=2)
         minion.opts["master"] = ["127.0.0.1", "127.0.0.2"]
-        fail(loop, minion.connect_master)
-    story = re.findall(r"Sign-in attempt failed|Waiting", caplog.text)
-    assert story == ["Sign-in attempt failed", "Sign-in attempt failed", "Waiting"] * 2
-    assert master.times[1] - second.times[0] >= PAUSES[0]
+        assert_fails(loop, minion.connect_master)
+    events = re.findall(r"Sign-in attempt failed|Waiting", caplog.text)
+    assert events == ["Sign-in attempt failed", "Sign-in attempt failed", "Waiting"] * 2
+    assert master.times[1] - second.times[0] >= MIN_DELAYS[0]
 
 
 @pytest.mark.parametrize(
@@ -125,13 +132,13 @@ def test_a_failover_pauses_only_once_every_master_has_failed(loop, make, master,
     [(salt.minion.SMinion, True), (salt.minion.Minion, False)],
     ids=["salt-call", "off"],
 )
-def test_no_pause(loop, make, master, kind, hotpath):
-    minion = make(kind, hotpath=hotpath, master_tries=2, **FOREVER)
-    fail(loop, minion.eval_master, minion.opts, failed=True)
+def test_no_delay_in_salt_call_or_with_the_part_off(loop, make_minion, master, kind, hotpath):
+    minion = make_minion(kind, hotpath=hotpath, master_tries=2, **HOUR_LONG_DELAY)
+    assert_fails(loop, minion.eval_master, minion.opts, failed=True)
 
 
-def test_detection_gives_zeromq_one_second_and_goes_on(make):
-    """In a process of its own, since Salt leaves the next transport's sockets open."""
+def test_detection_gives_zeromq_one_second_and_goes_on(make_minion):
+    """This runs in a separate process, since Salt leaves the next transport's sockets open."""
     script = """
         import json, os, sys
         import salt.config, salt.minion
@@ -147,21 +154,21 @@ def test_detection_gives_zeromq_one_second_and_goes_on(make):
     """
     with socket.create_server(("127.0.0.1", 0)) as silent:
         config = {"master_port": silent.getsockname()[1], "auth_timeout": 3600, "auth_tries": 1}
-        minion = make(transport="detect", **config, **FOREVER)
+        minion = make_minion(transport="detect", **config, **HOUR_LONG_DELAY)
         assert run_script(script, minion.opts["conf_file"])["timeouts"] >= 1
 
 
-def test_source_interface_name(loop, make, master):
-    opts = make(source_interface_name="lo", source_address="127.0.0.7").opts
+def test_source_interface_name(loop, make_minion, master):
+    opts = make_minion(source_interface_name="lo", source_address="127.0.0.7").opts
     opts.update(salt.minion.resolve_dns(opts))
     client = salt.transport.request_client(opts, loop.io_loop)
     assert loop.run(client.send, "load") == "bad load"
-    # The kernel would choose that address too, so look at what was asked for.
+    # The kernel would choose that source anyway, so also check the address given to ZeroMQ.
     assert client.master_uri == f"tcp://127.0.0.1:0;127.0.0.1:{master.port}"
-    assert [it.laddr.ip for it in connections_to(master.port)] == ["127.0.0.1"]
+    assert [connection.laddr.ip for connection in connections_to(master.port)] == ["127.0.0.1"]
 
 
-def test_pauses_are_random():
-    pauses = {_native.reconnect_pause(3, 1, 10) for _ in range(50)}
-    assert len(pauses) > 40
-    assert all(2 <= pause <= 4 for pause in pauses)
+def test_delays_have_jitter():
+    delays = {_native.reconnect_delay(3, 1, 10) for _ in range(50)}
+    assert len(delays) > 40
+    assert all(2 <= delay <= 4 for delay in delays)

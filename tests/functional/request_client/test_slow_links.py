@@ -1,4 +1,4 @@
-"""A request that takes longer to go out than its timeout."""
+"""A request that takes longer than its timeout to send."""
 
 import select
 import socket
@@ -6,16 +6,17 @@ import socket
 from salt.exceptions import SaltReqTimeoutError
 
 from tests.support.git_servers import HOST, Relay
-from tests.support.requests import Peer, together
+from tests.support.requests import Peer, send_together
 
 LARGE = "x" * 8_000_000
 
 
-class Uplink(Relay):
-    """Passes on `rate` bytes a second towards the peer. At 0, it stops after the handshake."""
+class ThrottledRelay(Relay):
+    """Forwards `rate` bytes a second to the peer. At a rate of 0, it stalls after the handshake."""
 
     def pump(self, client, upstream):
-        # A larger buffer would take in the whole request, or make room only in rare, big steps.
+        # A larger buffer would absorb the whole request, or open its window only in rare, big
+        # steps.
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * 1024)
         while not self.closed.is_set():
             for ready in select.select([client, upstream], [], [], 0.05)[0]:
@@ -26,25 +27,25 @@ class Uplink(Relay):
                     self.closed.wait(len(data) / self.rate if self.rate else None)
 
 
-def send_past_the_timeout(loop, link, timeout):
+def send_past_the_timeout(loop, relay, timeout):
     """Return the future of a large request, once the one behind it has timed out."""
-    client = loop.client(f"tcp://{HOST}:{link.port}")
+    client = loop.client(f"tcp://{HOST}:{relay.port}")
     loop.run(client.send, "hello")
-    large, behind = together(loop, client, (LARGE, timeout), ("behind", timeout))
+    large, behind = send_together(loop, client, (LARGE, timeout), ("behind", timeout))
     assert isinstance(loop.finish(behind), SaltReqTimeoutError)
     return large
 
 
-def test_it_goes_on_while_it_makes_headway(loop):
-    with Peer(answer="stored") as peer, Uplink(peer.port, rate=600_000) as link:
-        large = send_past_the_timeout(loop, link, timeout=8)
+def test_a_request_gets_more_time_while_sending_makes_progress(loop):
+    with Peer(answer="stored") as peer, ThrottledRelay(peer.port, rate=600_000) as relay:
+        large = send_past_the_timeout(loop, relay, timeout=8)
         assert peer.loads == ["hello"]
-        link.rate = None
+        relay.rate = None
         assert loop.finish(large) == "stored"
         assert peer.loads == ["hello", LARGE]
 
 
-def test_it_times_out_when_it_is_stuck(loop):
-    with Peer() as peer, Uplink(peer.port, rate=0) as link:
-        large = send_past_the_timeout(loop, link, timeout=1)
+def test_a_request_times_out_when_sending_stalls(loop):
+    with Peer() as peer, ThrottledRelay(peer.port, rate=0) as relay:
+        large = send_past_the_timeout(loop, relay, timeout=1)
         assert isinstance(loop.finish(large), SaltReqTimeoutError)

@@ -15,8 +15,8 @@ from tests.support.monitoring import status
 from tests.support.requests import Loop, run_script
 from tests.support.waiting import wait_for
 
-#: Turns the part on, and has each process log the clients that it makes.
-TRACED = {
+#: Turns the part on, and makes each process log the clients that it creates.
+LOGGING_CLIENTS = {
     "hotpath": "request_client",
     "log_level_logfile": "debug",
     "log_granular_levels": {"salt": "warning"},
@@ -25,88 +25,97 @@ TRACED = {
 QUIET = {"mine_enabled": False, "acceptance_wait_time": 1}
 
 
-def users(node):
+def logged_clients(node):
     """Return ``(pid, address)`` for each of our clients that was made with the node's config."""
-    found = re.findall(r"^(\d+) DEBUG Using the hotpath request client for (\S+)", node.log(), re.M)
-    return [(int(pid), address) for pid, address in found]
+    result = re.findall(
+        r"^(\d+) DEBUG Using the hotpath request client for (\S+)", node.log(), re.M
+    )
+    return [(int(pid), address) for pid, address in result]
 
 
 def address_of(master):
     return f"tcp://{master.config['interface']}:{master.config['ret_port']}"
 
 
-def silently(_):
+def discard_output(_):
     pass
 
 
 @pytest.fixture(scope="module")
-def top():
+def main_master():
     with scratch_folder() as folder:
         pillar = stuck_master.slow_pillar(folder)
         with Master(folder, order_masters=True, syndic_wait=1, ext_pillar=pillar) as master:
             (master.states / "greeting").write_text("hello")
-            # The daemon has read its config, so this is for the commands that use it.
-            master.configure(**TRACED)
+            # The daemon has already read its config, so this affects only the commands that use it.
+            master.configure(**LOGGING_CLIENTS)
             yield master
 
 
 @pytest.fixture(scope="module")
-def twin(top):
+def second_master(main_master):
     """A second master, with the keys and ports of the first on another address."""
     with scratch_folder() as folder:
         master = Master(
             folder,
             interface="127.0.0.2",
-            ret_port=top.config["ret_port"],
-            publish_port=top.config["publish_port"],
+            ret_port=main_master.config["ret_port"],
+            publish_port=main_master.config["publish_port"],
             syndic_master="127.0.0.1",
-            syndic_master_port=top.config["ret_port"],
+            syndic_master_port=main_master.config["ret_port"],
             syndic_log_file=str(folder / "log"),
         )
         (folder / "pki").mkdir()
         for key in ("master.pem", "master.pub"):
-            shutil.copy(top.root / "pki" / key, folder / "pki")
+            shutil.copy(main_master.root / "pki" / key, folder / "pki")
         with master:
             yield master
 
 
 @pytest.fixture(scope="module")
-def minion(top, twin):
+def minion(main_master, second_master):
     """A minion of both masters."""
-    with scratch_folder() as folder, twin.events() as events:
-        minion = Minion(folder / "both", top, **TRACED, **QUIET, source_address="127.0.0.7")
+    with scratch_folder() as folder, second_master.events() as events:
+        minion = Minion(
+            folder / "both", main_master, **LOGGING_CLIENTS, **QUIET, source_address="127.0.0.7"
+        )
         minion.configure(master=["127.0.0.1", "127.0.0.2"])
-        minion.register_with(twin)
+        minion.register_with(second_master)
         with minion:
             wait_for(lambda: events.seen("salt/minion/both/start"), "the second master")
             yield minion
 
 
-def test_a_minion_of_two_masters(top, twin, minion):
-    assert top.ask("both", "test.ping") == twin.ask("both", "test.ping") == {"both": True}
-    assert {address for _, address in users(minion)} == {
-        address_of(master).replace("//", "//127.0.0.7:0;") for master in (top, twin)
+def test_a_minion_of_two_masters(main_master, second_master, minion):
+    assert (
+        main_master.ask("both", "test.ping")
+        == second_master.ask("both", "test.ping")
+        == {"both": True}
+    )
+    assert {address for _, address in logged_clients(minion)} == {
+        address_of(master).replace("//", "//127.0.0.7:0;")
+        for master in (main_master, second_master)
     }
     sources = {
         connection.laddr.ip
-        for connections in minion.from_each_process(lambda it: it.net_connections("tcp"))
+        for connections in minion.from_each_process(lambda process: process.net_connections("tcp"))
         for connection in connections
-        if connection.raddr[1:] == (top.config["ret_port"],)
+        if connection.raddr[1:] == (main_master.config["ret_port"],)
     }
     assert sources == {"127.0.0.7"}
     assert our_crashes(minion.log()) == []
 
 
-def test_a_forked_job(top, minion):
-    before = {pid for pid, _ in users(minion)}
+def test_a_forked_job(main_master, minion):
+    before = {pid for pid, _ in logged_clients(minion)}
     assert minion.ask("cp.get_file_str", "salt://greeting") == "hello"
-    assert {pid for pid, _ in users(minion)} - before
+    assert {pid for pid, _ in logged_clients(minion)} - before
 
 
 def test_salt_call(minion):
-    before = {pid for pid, _ in users(minion)}
+    before = {pid for pid, _ in logged_clients(minion)}
     assert minion.call("cp.get_file_str", "salt://greeting") == "hello"
-    assert {pid for pid, _ in users(minion)} - before
+    assert {pid for pid, _ in logged_clients(minion)} - before
 
 
 @pytest.mark.parametrize(
@@ -117,15 +126,15 @@ def test_salt_call(minion):
     ],
     ids=["salt", "salt-run"],
 )
-def test_the_masters_commands(twin, minion, command):
-    twin.configure(**TRACED)
-    before = len(users(twin))
-    assert twin.cli(*command) == {"both": True}
-    assert users(twin)[before:]
+def test_the_masters_commands(second_master, minion, command):
+    second_master.configure(**LOGGING_CLIENTS)
+    before = len(logged_clients(second_master))
+    assert second_master.cli(*command) == {"both": True}
+    assert logged_clients(second_master)[before:]
 
 
-def test_the_python_api_with_no_import_of_ours(twin, minion):
-    twin.configure(**TRACED)
+def test_the_python_api_with_no_import_of_ours(second_master, minion):
+    second_master.configure(**LOGGING_CLIENTS)
     script = """
         import json, sys
         import salt.client
@@ -134,15 +143,15 @@ def test_the_python_api_with_no_import_of_ours(twin, minion):
             returns = client.cmd("both", "test.ping", timeout=60)
         print(json.dumps([returns, sys.modules["saltext.hotpath._native"].request_counters()]))
     """
-    returns, counters = run_script(script, twin.conf / "master")
+    returns, counters = run_script(script, second_master.conf / "master")
     assert returns == {"both": True}
     assert counters["replies"] >= 1
 
 
-def test_two_sign_ins_that_overlap_both_end(top, scratch):
-    minion = Minion(scratch / "twice", top, hotpath="request_client")
-    minion.register_with(top)
-    opts = {**minion.opts, "master_uri": address_of(top), "auth_events": False}
+def test_two_sign_ins_that_overlap_both_end(main_master, scratch):
+    minion = Minion(scratch / "twice", main_master, hotpath="request_client")
+    minion.register_with(main_master)
+    opts = {**minion.opts, "master_uri": address_of(main_master), "auth_events": False}
     auths = []
 
     def begin(loop):
@@ -150,7 +159,7 @@ def test_two_sign_ins_that_overlap_both_end(top, scratch):
         auths[-1].authenticate()
 
     with Loop() as first, Loop() as second:
-        # Each loop has an object of its own, whose sign-in moves only while that loop runs.
+        # Each loop has its own `AsyncAuth`, whose sign-in progresses only while that loop runs.
         first.run(begin, first)
         second.run(begin, second)
         first.until(lambda: auths[0].authenticated, "the first sign-in")
@@ -159,13 +168,13 @@ def test_two_sign_ins_that_overlap_both_end(top, scratch):
     assert auths[0].creds["aes"] == auths[1].creds["aes"] is not None
 
 
-def test_salt_proxy_that_detects_its_transport(top, scratch):
+def test_salt_proxy_that_detects_its_transport(main_master, scratch):
     # Detection gives each try one second, which a busy master can miss.
     config = {"transport": "detect", "auth_tries": 60}
-    with Proxy(scratch / "proxy", top, **TRACED, **QUIET, **config) as proxy:
+    with Proxy(scratch / "proxy", main_master, **LOGGING_CLIENTS, **QUIET, **config) as proxy:
         assert proxy.ask("cp.get_file_str", "salt://greeting") == "hello"
         assert proxy.ask("hotpath.status")["client"]["replies"] > 0
-    assert len({pid for pid, _ in users(proxy)}) >= 2
+    assert len({pid for pid, _ in logged_clients(proxy)}) >= 2
 
 
 class Syndic(Minion):
@@ -178,29 +187,29 @@ class Syndic(Minion):
         return self._startup.seen(f"salt/syndic/{self.id}/start")
 
 
-def test_salt_syndic(top, twin, minion):
-    twin.configure(**TRACED)
-    syndic = Syndic(twin.root, top, id="relay", **TRACED, **QUIET)
-    with syndic, top.events() as events:
+def test_salt_syndic(main_master, second_master, minion):
+    second_master.configure(**LOGGING_CLIENTS)
+    syndic = Syndic(second_master.root, main_master, id="relay", **LOGGING_CLIENTS, **QUIET)
+    with syndic, main_master.events() as events:
 
-        def is_passed_up():
-            # A syndic says that it has started before it listens to its own master.
-            assert twin.ask("both", "test.echo", "from below") == {"both": "from below"}
+        def is_forwarded():
+            # A syndic fires its start event before it listens to its own master's events.
+            assert second_master.ask("both", "test.echo", "from below") == {"both": "from below"}
             return "from below" in str(events.seen(""))
 
-        wait_for(is_passed_up, "the syndic to pass a job up", interval=0.5)
-        assert (syndic.process.pid, address_of(top)) in users(syndic)
-        shown = status(twin)["syndic"]
+        wait_for(is_forwarded, "the syndic to forward a job's return", interval=0.5)
+        assert (syndic.process.pid, address_of(main_master)) in logged_clients(syndic)
+        shown = status(second_master)["syndic"]
         assert (shown["daemon"]["state"], shown["daemon"]["pid"]) == ("running", syndic.process.pid)
         assert shown["client"]["replies"] > 0
 
 
-def test_failover(top, twin, scratch):
+def test_failover(main_master, second_master, scratch):
     """The first master is frozen when the minion starts. Then the second dies, for good."""
     minion = Minion(
         scratch / "failover",
-        twin,
-        **TRACED,
+        second_master,
+        **LOGGING_CLIENTS,
         **QUIET,
         master_type="failover",
         master_tries=-1,
@@ -208,38 +217,42 @@ def test_failover(top, twin, scratch):
         auth_timeout=3,
     )
     minion.configure(master=["127.0.0.1", "127.0.0.2"], master_alive_interval=1)
-    minion.register_with(top)
-    top.signal(signal.SIGSTOP)
+    minion.register_with(main_master)
+    main_master.signal(signal.SIGSTOP)
     try:
         minion.start()
     finally:
-        top.signal(signal.SIGCONT)
+        main_master.signal(signal.SIGCONT)
     try:
-        assert twin.ask(minion.id, "test.ping") == {minion.id: True}
-        with top.events() as events:
-            twin.stop()
+        assert second_master.ask(minion.id, "test.ping") == {minion.id: True}
+        with main_master.events() as events:
+            second_master.stop()
             wait_for(lambda: events.seen(f"salt/minion/{minion.id}/start"), "the failover")
-        # It says that it has started before its subscription to jobs has reached the master.
+        # The minion fires its start event before its subscription to jobs has reached the master.
         wait_for(
-            lambda: top.ask(minion.id, "test.ping", timeout=15).get(minion.id) is True, "a job"
+            lambda: main_master.ask(minion.id, "test.ping", timeout=15).get(minion.id) is True,
+            "a job",
         )
     finally:
         minion.stop()
-    assert {address for _, address in users(minion)} == {address_of(top), address_of(twin)}
+    assert {address for _, address in logged_clients(minion)} == {
+        address_of(main_master),
+        address_of(second_master),
+    }
 
 
 @with_and_without_the_fault
-def test_a_lost_reply(top, scratch, hotpath):
-    found = lost_reply.lose_a_reply(top, scratch, hotpath, silently)
-    assert found[lost_reply.ANSWERED] == (lost_reply.JOBS if hotpath else 0)
+def test_a_lost_reply(main_master, scratch, hotpath):
+    result = lost_reply.lose_a_reply(main_master, scratch, hotpath, discard_output)
+    assert result[lost_reply.ANSWERED] == (lost_reply.JOBS if hotpath else 0)
 
 
 @with_and_without_the_fault
-def test_a_stuck_master(top, scratch, hotpath):
-    found = stuck_master.stall(top, scratch, hotpath, silently)
+def test_a_stuck_master(main_master, scratch, hotpath):
+    result = stuck_master.stall(main_master, scratch, hotpath, discard_output)
     if not hotpath:
-        assert found[stuck_master.LINES] > stuck_master.STORM_LINES
+        assert result[stuck_master.LINES] > stuck_master.STORM_LINES
     else:
-        assert found[stuck_master.LINES] < 50
-        assert found[stuck_master.CPU] < 25
-    assert found[stuck_master.RECOVERED] is hotpath
+        assert result[stuck_master.LINES] < 50
+        assert result[stuck_master.CPU] < 25
+    assert result[stuck_master.RECOVERED] is hotpath

@@ -1,4 +1,4 @@
-"""``salt.transport.request_client``, from which every request channel gets its client."""
+"""``salt.transport.request_client``: the factory that gives each request channel its client."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def serves(opts: config.Opts) -> bool:
     """Return whether requests made with `opts` go through our client."""
     if PART not in config.choice(opts).parts or _transport(opts) != "zeromq":
         return False
-    # Importing it checks its shape, which can make the part stand down.
+    # The import runs the `request_client_zeromq` hook, whose checks can make the part stand down.
     importlib.import_module("salt.transport.zeromq")
     return parts.can_run(PART, opts)
 

@@ -1,4 +1,4 @@
-"""Gives the native request client the calling conventions of Salt's own."""
+"""Adapts the native request client to the interface of Salt's ``RequestClient``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Salt's request client interface, for each of its two kinds of event loop."""
+"""Salt's request client interface, on asyncio (Salt 3007 and later) and on Tornado 4 (3006)."""
 
 from __future__ import annotations
 
@@ -12,54 +12,57 @@ import salt.transport.base
 
 from saltext.hotpath import config
 from saltext.hotpath._core import compat
-from saltext.hotpath._native import RequestEnd, RequestLine
+from saltext.hotpath._native import ClientHandle, RequestFailure
 from saltext.hotpath._request_client import drivers, options, outcomes
 
 log = logging.getLogger(__name__)
 
 
 class Client(salt.transport.base.RequestClient):  # type: ignore[misc]
-    """What does not depend on the kind of loop."""
+    """The behaviour that both kinds of event loop share."""
 
     ttype = "zeromq"
-    # The base class warns of a client that is dropped unclosed. Ours closes itself.
+    # The base class warns when a connected client is dropped unclosed. Ours closes itself.
     _connect_called = False
 
     def __init__(self, opts: config.Opts, io_loop: Any) -> None:
-        # The base class would spend longer than a request takes on a traceback for that warning.
+        # Skip the base class's constructor. It records a traceback for that warning, which takes
+        # longer than a request.
         self.opts = opts
         self.io_loop = io_loop or compat.tornado("ioloop").IOLoop.current()
         self._closing = False
         self._options = options.Options(opts)
         self.master_uri = self._options.address
-        #: One line for each process and loop that uses this client: nearly always one in all.
-        self._lines: dict[tuple[int, Any], tuple[drivers.Driver, RequestLine]] = {}
-        drivers.note_owner(getattr(self.io_loop, "asyncio_loop", self.io_loop))
+        #: One native client for each (pid, event loop) that uses this object. That is nearly always
+        #: one.
+        self._handles: dict[tuple[int, Any], tuple[drivers.Driver, ClientHandle]] = {}
+        drivers.record_owner(getattr(self.io_loop, "asyncio_loop", self.io_loop))
         log.debug("Using the hotpath request client for %s", self.master_uri)
 
     def close(self) -> None:
-        """Hang up and fail the requests that wait. This returns at once, on any thread."""
+        """Disconnect and fail all pending requests. This never blocks, on any thread."""
         self._closing = True
-        lines, self._lines = self._lines, {}
-        for _, line in list(lines.values()):
-            line.close()
+        handles, self._handles = self._handles, {}
+        for _, handle in list(handles.values()):
+            handle.close()
 
-    def _line(self, loop: Any) -> tuple[drivers.Driver, RequestLine]:
+    def _handle_for(self, loop: Any) -> tuple[drivers.Driver, ClientHandle]:
+        """Return the driver and the native client for `loop` in this process, creating them."""
         key = os.getpid(), loop
-        found = self._lines.get(key)
-        if found is None:
-            self._drop_lines_of_closed_loops()
-            driver = drivers.of(loop)
-            found = self._lines[key] = driver, self._options.open(driver.reactor)
-        # Checked last, because another thread may have closed the client just now.
+        entry = self._handles.get(key)
+        if entry is None:
+            self._drop_handles_of_closed_loops()
+            driver = drivers.for_loop(loop)
+            entry = self._handles[key] = driver, self._options.open(driver.native)
+        # Check this last, because another thread may have closed the client in the meantime.
         if self._closing:
             self.close()
-        return found
+        return entry
 
-    def _drop_lines_of_closed_loops(self) -> None:
-        for pid, loop in list(self._lines):
+    def _drop_handles_of_closed_loops(self) -> None:
+        for pid, loop in list(self._handles):
             if isinstance(loop, asyncio.AbstractEventLoop) and loop.is_closed():
-                self._lines.pop((pid, loop), None)
+                self._handles.pop((pid, loop), None)
 
     def _timeout(self, timeout: float | None) -> float | None:
         if self.opts.get("detect_mode") is True:
@@ -69,71 +72,73 @@ class Client(salt.transport.base.RequestClient):  # type: ignore[misc]
 
 class AsyncioClient(Client):
     async def connect(self) -> None:
-        self._line(asyncio.get_running_loop())[1].connect()
+        self._handle_for(asyncio.get_running_loop())[1].connect()
 
     async def send(self, load: object, timeout: float | None = 60) -> Any:
         """Return the master's reply to `load`."""
         loop = asyncio.get_running_loop()
-        driver, line = self._line(loop)
-        ended: asyncio.Future[bytes | RequestEnd] = loop.create_future()
+        driver, handle = self._handle_for(loop)
+        future: asyncio.Future[bytes | RequestFailure] = loop.create_future()
 
-        def deliver(outcome: bytes | RequestEnd) -> None:
-            if not ended.cancelled():
-                ended.set_result(outcome)
+        def deliver(outcome: bytes | RequestFailure) -> None:
+            if not future.cancelled():
+                future.set_result(outcome)
 
-        ticket = driver.submit(line, salt.payload.dumps(load), self._timeout(timeout), deliver)
+        request_id = driver.submit(
+            handle, salt.payload.dumps(load), self._timeout(timeout), deliver
+        )
         try:
-            outcome = await ended
+            outcome = await future
         except BaseException:
-            driver.cancel(ticket)
+            driver.cancel(request_id)
             raise
-        return outcomes.settle(outcome, self.master_uri)
+        return outcomes.reply_or_raise(outcome, self.master_uri)
 
     async def close_async(self) -> None:
         self.close()
 
 
 class TornadoClient(Client):
-    """As with Tornado 4's coroutines, each method starts at once and puts errors in its future."""
+    """Like Tornado 4's coroutines, each method starts at once and reports errors in its future."""
 
     def __init__(self, opts: config.Opts, io_loop: Any) -> None:
         super().__init__(opts, io_loop)
         self._future = compat.tornado("concurrent").Future
 
     def connect(self) -> Any:
-        self._line(self.io_loop)[1].connect()
-        return self._done()
+        self._handle_for(self.io_loop)[1].connect()
+        return self._resolved_future()
 
     def send(self, load: object, timeout: float | None = 60) -> Any:
         """Return a future for the master's reply to `load`."""
         future = self._future()
 
-        def deliver(outcome: bytes | RequestEnd) -> None:
+        def deliver(outcome: bytes | RequestFailure) -> None:
             try:
-                reply = outcomes.settle(outcome, self.master_uri)
+                reply = outcomes.reply_or_raise(outcome, self.master_uri)
             except outcomes.ClientClosedError as error:
                 future.set_exception(error.with_traceback(None))
-                future.exception()  # Or Tornado logs it, if nobody waits any more.
+                future.exception()  # Mark it as retrieved, or Tornado logs it if nobody waits.
             except Exception as error:
                 future.set_exception(error.with_traceback(None))
             else:
                 future.set_result(reply)
 
-        if self._closing:  # Its loop may be closed too.
-            deliver(RequestEnd.Closed)
+        if self._closing:  # The event loop may be closed too, so do not touch it.
+            deliver(RequestFailure.Closed)
             return future
         try:
-            driver, line = self._line(self.io_loop)
-            driver.submit(line, salt.payload.dumps(load), self._timeout(timeout), deliver)
+            driver, handle = self._handle_for(self.io_loop)
+            driver.submit(handle, salt.payload.dumps(load), self._timeout(timeout), deliver)
         except Exception as error:
             future.set_exception(error)
         return future
 
     def close_future(self) -> Any:
         self.close()
-        return self._done()
+        return self._resolved_future()
 
-    def _done(self) -> Any:
+    def _resolved_future(self) -> Any:
         future = self._future()
         future.set_result(None)
         return future

@@ -1,4 +1,4 @@
-"""Ties a native reactor to an event loop, once for all the clients on that loop."""
+"""Connects an event loop to a native `EventLoopDriver`, which all that loop's clients share."""
 
 from __future__ import annotations
 
@@ -9,32 +9,33 @@ from collections.abc import Callable
 from typing import Any
 
 from saltext.hotpath._core import compat
-from saltext.hotpath._native import RequestEnd, RequestLine, RequestReactor
+from saltext.hotpath._native import ClientHandle, EventLoopDriver, RequestFailure
 
-Deliver = Callable[["bytes | RequestEnd"], None]
+Deliver = Callable[["bytes | RequestFailure"], None]
 
-_POLL_SECONDS = 0.005
+#: Seconds between checks for replies on an event loop that was inherited through a fork.
+_POLL_INTERVAL = 0.005
 
-#: A driver is kept alive by its loop and its clients.
+#: Keyed by pid and the loop's id. The loop and its clients are what keep a driver alive.
 _drivers: weakref.WeakValueDictionary[tuple[int, int], Driver] = weakref.WeakValueDictionary()
 _owners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def note_owner(loop: Any) -> int:
-    """Return the pid of the process in which we first saw `loop`."""
+def record_owner(loop: Any) -> int:
+    """Record this process as the owner of `loop` unless it has one, and return the owner's pid."""
     return _owners.setdefault(loop, os.getpid())
 
 
-def of(loop: Any) -> Driver:
+def for_loop(loop: Any) -> Driver:
     """Return this process's driver for `loop`."""
     pid = os.getpid()
     driver = _drivers.get((pid, id(loop)))
     if driver is None:
-        if note_owner(loop) != pid:
+        if record_owner(loop) != pid:
             driver = _PollingDriver(loop)
         elif compat.runs_on_asyncio():
             driver = Driver(loop)
-            loop.add_reader(driver.reactor.fileno(), driver.turn)
+            loop.add_reader(driver.native.fileno(), driver.run_once)
         else:
             driver = _TornadoDriver(loop)
         _drivers[pid, id(loop)] = driver
@@ -42,72 +43,79 @@ def of(loop: Any) -> Driver:
 
 
 class Driver:
-    """Hands each outcome to whoever waits for it, on the loop's thread."""
+    """Delivers the outcome of each request to its caller, on the event loop's thread."""
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
         self.pid = os.getpid()
-        self.reactor = RequestReactor()
-        self._tickets = itertools.count()
-        #: The line is here so that a client dropped in mid-request stays open until the end.
-        self._waiting: dict[int, tuple[Deliver, RequestLine]] = {}
+        self.native = EventLoopDriver()
+        self._request_ids = itertools.count()
+        #: Holding the handle keeps a client that is dropped mid-request open until the request
+        #: ends.
+        self._pending: dict[int, tuple[Deliver, ClientHandle]] = {}
 
     def submit(
-        self, line: RequestLine, payload: bytes, timeout: float | None, deliver: Deliver
+        self, handle: ClientHandle, payload: bytes, timeout: float | None, deliver: Deliver
     ) -> int:
-        """Queue a request and return its ticket."""
-        ticket = next(self._tickets)
-        self._waiting[ticket] = deliver, line
-        line.submit(ticket, payload, timeout)
-        return ticket
+        """Queue a request and return its id. `deliver` will be called with its outcome."""
+        request_id = next(self._request_ids)
+        self._pending[request_id] = deliver, handle
+        handle.submit(request_id, payload, timeout)
+        return request_id
 
-    def cancel(self, ticket: int) -> None:
-        """Forget a request, unless it has ended."""
-        if waiting := self._waiting.pop(ticket, None):
-            waiting[1].cancel(ticket)
+    def cancel(self, request_id: int) -> None:
+        """Drop a request without an outcome. Do nothing if it has already ended."""
+        if pending := self._pending.pop(request_id, None):
+            _, handle = pending
+            handle.cancel(request_id)
 
-    def turn(self, *_: object) -> None:
-        for ticket, outcome in self.reactor.turn():
-            if waiting := self._waiting.pop(ticket, None):
-                waiting[0](outcome)
+    def run_once(self, *_tornado_args: object) -> None:
+        for request_id, outcome in self.native.run_once():
+            if pending := self._pending.pop(request_id, None):
+                deliver, _ = pending
+                deliver(outcome)
 
 
 class _TornadoDriver(Driver):
-    """Looks like a file to Tornado 4, which would otherwise close the reactor's descriptor."""
+    """A driver that registers itself with Tornado 4 as a file-like object.
+
+    Given a bare descriptor, a closing loop would close it, although the native driver owns it.
+    """
 
     def __init__(self, loop: Any) -> None:
         super().__init__(loop)
-        self._descriptor = self.reactor.fileno()
+        self._descriptor = self.native.fileno()
         with compat.tornado("stack_context").NullContext():
-            loop.add_handler(self, self.turn, loop.READ)
+            loop.add_handler(self, self.run_once, loop.READ)
 
     def fileno(self) -> int:
         return self._descriptor
 
     def close(self) -> None:
-        """Let go of a loop that is closing, so that the reactor need not wait for the collector."""
+        """Detach from a closing loop, so that the driver is freed without a garbage collection."""
         if self.pid == os.getpid():
             self.loop.remove_handler(self)
 
 
 class _PollingDriver(Driver):
-    """For a loop that came through a fork, as in a job that uses its parent's file client.
+    """A driver that polls on a timer, for an event loop that was inherited through a fork.
 
-    Such a loop shares its epoll instance with the parent, which our descriptor would wake.
+    A job that uses its parent's file client runs such a loop. The loop shares its epoll instance
+    with the parent, so registering our descriptor with it would wake the parent.
     """
 
     _is_polling = False
 
     def submit(
-        self, line: RequestLine, payload: bytes, timeout: float | None, deliver: Deliver
+        self, handle: ClientHandle, payload: bytes, timeout: float | None, deliver: Deliver
     ) -> int:
-        ticket = super().submit(line, payload, timeout, deliver)
+        request_id = super().submit(handle, payload, timeout, deliver)
         if not self._is_polling:
             self._poll()
-        return ticket
+        return request_id
 
     def _poll(self) -> None:
-        self._is_polling = bool(self._waiting)
+        self._is_polling = bool(self._pending)
         if self._is_polling:
-            self.loop.call_later(_POLL_SECONDS, self._poll)
-            self.turn()
+            self.loop.call_later(_POLL_INTERVAL, self._poll)
+            self.run_once()

@@ -27,7 +27,7 @@ def results():
         import salt.minion
         from salt.transport.zeromq import RequestClient
 
-        def play(case):
+        def run_case(case):
             hotpath, change = case
             warnings = []
             handler = logging.Handler(logging.WARNING)
@@ -35,24 +35,24 @@ def results():
             logging.getLogger("saltext.hotpath").addHandler(handler)
             exec(change)
             from saltext.hotpath import _monitoring
-            from tests.support.requests import Loop, Peer, get_through
+            from tests.support.requests import Loop, Peer, send_until_answered
 
             with Loop() as loop, Peer() as peer:
                 for _ in range(2):
                     client = loop.client(peer.uri, hotpath=hotpath)
                     assert type(client) is RequestClient
-                    get_through(loop, client, "load")
+                    send_until_answered(loop, client, "load")
                     client.close()
             loaded = sys.modules.get("saltext.hotpath._native") is not None
             return loaded, warnings, _monitoring.check_parts({"hotpath": hotpath})["request_client"]
 
         with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-            print(json.dumps(pool.map(play, json.loads(sys.argv[1]), chunksize=1)))
+            print(json.dumps(pool.map(run_case, json.loads(sys.argv[1]), chunksize=1)))
     """
     return run_script(script, json.dumps(CASES))
 
 
-def test_off_means_off(results):
+def test_with_the_part_off_the_native_module_is_not_loaded(results):
     loaded, warnings, status = results[0]
     assert (loaded, warnings, status["state"]) == (False, [], "off")
 
@@ -67,7 +67,7 @@ def test_off_means_off(results):
         (5, "AsyncPubChannel.connect takes (self, to)"),
     ],
 )
-def test_stock_runs_when_we_cannot(results, case, cause):
+def test_stock_runs_when_the_part_stands_down(results, case, cause):
     _, (warning,), status = results[case]
     assert status["state"] == "stood down"
     assert cause in warning

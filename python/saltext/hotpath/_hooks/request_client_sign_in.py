@@ -1,8 +1,9 @@
-"""``AsyncAuth.authenticate``: lets two sign-ins to one master overlap.
+"""``AsyncAuth.authenticate``: makes it safe for two sign-ins to one master to overlap.
 
-In a failover, the old channel retries what was in flight, and signs in to the new master beside the
-new channel. In 3006.6 and 3007 the one that ends second reads credentials that it never had, and
-the minion hangs for good. Our client fails a closed channel's requests at once, which invites that.
+In a failover, the old channel retries its pending requests, and so signs in to the new master at
+the same time as the new channel. In Salt 3006.6 and 3007, the sign-in that finishes second reads
+credentials that were never set on its object, and the minion hangs forever. Our client makes that
+race more likely, because it fails a closed channel's requests at once.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def wrap(module: ModuleType) -> None:
     @functools.wraps(stock)
     def authenticate(self: Any, callback: Any = None) -> Any:
         if not hasattr(self, "_creds") and request_client.serves(self.opts):
-            # These equal no master's keys, so Salt takes the new ones.
+            # These placeholders differ from any master's keys, so Salt stores the new credentials.
             self._creds = {"aes": None, "session": None}
         return stock(self, callback)
 

@@ -1,4 +1,4 @@
-"""``salt.transport.zeromq``: the client that ours stands in for, and the cause of the log storm."""
+"""``salt.transport.zeromq``: checks the stock request client, and ends 3006.6's log flood."""
 
 from __future__ import annotations
 
@@ -23,16 +23,18 @@ def _check_request_client(stock: type) -> None:
     _shape.require(stock, "get_master_uri", "opts")
     closer = "close_async" if compat.runs_on_asyncio() else "close_future"
     known = {"send", "connect", "close", "get_master_uri", closer}
-    # Salt would call a new method, and ours would not have it.
+    # A new public method is one that Salt may call, and our client would not have it.
     for name in dir(stock):
         if not name.startswith("_") and name not in known and callable(getattr(stock, name)):
             raise _shape.UnknownShapeError(f"RequestClient.{name} is new")
 
 
 def _let_closed_subscribers_unsubscribe(subscriber: Any) -> None:
-    """Each attempt to connect begins by clearing the callback of the last attempt's subscriber.
+    """Make ``on_recv(None)`` do nothing on a closed subscriber.
 
-    On 3006.6 that raises if the subscriber is closed, so no attempt ever gets further.
+    Each attempt to connect to the master begins by clearing the callback of the previous attempt's
+    subscriber. On 3006.6 that raises if the subscriber is closed, so every later attempt fails at
+    once and logs a traceback.
     """
     stock = _shape.require(subscriber, "on_recv", "self", "callback")
 

@@ -1,34 +1,37 @@
-//! What a process in a repository has to do with git's lock files, by its command line. No I/O.
+//! Classifies a process by its command line, to tell which of git's lock files it may own. No I/O.
 
 use std::path::Path;
 
-/// What a lock's holder does. Both kinds can go on at once, each under its own lock.
+/// What the holder of a lock does to the repository. An update and a checkout can run at the same
+/// time, each under its own lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Work {
+pub enum Operation {
     /// Fetching, under `update.lk`.
     Update,
     /// Changing the working tree, under `checkout.lk` in the same folder.
     Checkout,
 }
 
-impl Work {
-    /// The work that Salt does under the lock file at `path`, if it is work on a repository.
-    pub fn under(path: &Path) -> Option<Self> {
+impl Operation {
+    /// The operation that the lock file at `path` protects. `None` for `mountpoint.lk`, which
+    /// protects no repository.
+    pub fn for_lock_file(path: &Path) -> Option<Self> {
         let mut kinds = [Self::Update, Self::Checkout].into_iter();
-        kinds.find(|work| path.ends_with(work.lock_name()))
+        kinds.find(|operation| path.ends_with(operation.lock_file_name()))
     }
 
-    pub(super) fn lock_name(self) -> &'static str {
+    pub(super) fn lock_file_name(self) -> &'static str {
         match self {
             Self::Update => "update.lk",
             Self::Checkout => "checkout.lk",
         }
     }
 
-    /// The work in which Salt creates the lock file `name`, which is relative to the git folder.
-    pub(super) fn that_locks(name: &Path) -> Self {
-        let of_checkouts = ["index.lock", "HEAD.lock", "ORIG_HEAD.lock", "refs/heads"];
-        if is_among(name, &of_checkouts) {
+    /// The operation during which Salt creates git's lock file `name`, a path relative to the git
+    /// folder.
+    pub(super) fn for_git_lock(name: &Path) -> Self {
+        let checkout_locks = ["index.lock", "HEAD.lock", "ORIG_HEAD.lock", "refs/heads"];
+        if is_among(name, &checkout_locks) {
             Self::Checkout
         } else {
             Self::Update
@@ -36,85 +39,90 @@ impl Work {
     }
 }
 
+/// The kinds of process that can run in a repository.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// Not git, or a git that locks nothing.
-    Harmless,
-    /// Carries or stores a fetch's data. It locks nothing, but can outlive the fetch.
+    /// A process other than git, or a git command that only reads.
+    LocksNothing,
+    /// A helper that transfers or stores a fetch's data. It locks nothing, but can outlive the
+    /// fetch.
     Transport,
-    /// One that Salt runs for this work, or a helper that locks files for it.
-    Does(Work),
-    /// Reads, but may refresh the index.
-    Compares,
+    /// A command that Salt runs for this operation, or a helper that takes git's locks for that
+    /// command.
+    Performs(Operation),
+    /// A command that reads, but may also refresh the index, such as `git status`.
+    RefreshesIndex,
     /// Any other git, such as `gc` or an alias.
     Unknown,
 }
 
 impl Command {
-    /// `name` is the kernel's for the process, and `line` its command line as `/proc` gives it.
-    pub fn of(name: &str, line: &str) -> Self {
+    /// `name` is the process's `comm`, and `line` is its NUL-separated `/proc/<pid>/cmdline`.
+    pub fn classify(name: &str, line: &str) -> Self {
         if name == "git" {
-            return git_command(line).map_or(Self::Unknown, Self::of_git);
+            return git_subcommand(line).map_or(Self::Unknown, Self::from_subcommand);
         }
         let last_word = line.split_terminator('\0').next_back().unwrap_or("");
-        // That is how git calls ssh, or whatever stands in for it.
+        // Git passes the remote command as the last argument of ssh, or of ssh's replacement.
         if last_word.starts_with("git-upload-pack '") || name.starts_with("git-remote-http") {
             Self::Transport
         } else {
-            Self::Harmless
+            Self::LocksNothing
         }
     }
 
-    fn of_git(command: &str) -> Self {
+    fn from_subcommand(command: &str) -> Self {
         match command {
             "annotate" | "archive" | "blame" | "cat-file" | "count-objects" | "diff-tree"
             | "for-each-ref" | "fsck" | "grep" | "help" | "log" | "ls-files" | "ls-remote"
             | "ls-tree" | "merge-base" | "name-rev" | "rev-list" | "rev-parse" | "shortlog"
             | "show" | "show-branch" | "show-ref" | "verify-pack" | "version" | "whatchanged" => {
-                Self::Harmless
+                Self::LocksNothing
             }
             "index-pack" | "remote-ftp" | "remote-ftps" | "remote-http" | "remote-https"
             | "unpack-objects" => Self::Transport,
-            "fetch" | "fetch-pack" | "remote" => Self::Does(Work::Update),
+            "fetch" | "fetch-pack" | "remote" => Self::Performs(Operation::Update),
             "checkout" | "checkout--worker" | "clean" | "read-tree" | "reset" => {
-                Self::Does(Work::Checkout)
+                Self::Performs(Operation::Checkout)
             }
-            "describe" | "diff" | "status" => Self::Compares,
+            "describe" | "diff" | "status" => Self::RefreshesIndex,
             // The helper for another kind of remote may write refs itself.
-            _ if command.starts_with("remote-") => Self::Does(Work::Update),
-            _ if command.starts_with("credential") => Self::Harmless,
+            _ if command.starts_with("remote-") => Self::Performs(Operation::Update),
+            _ if command.starts_with("credential") => Self::LocksNothing,
             _ => Self::Unknown,
         }
     }
 
-    pub fn is_part_of(self, work: Work) -> bool {
-        self == Self::Does(work) || (self, work) == (Self::Transport, Work::Update)
+    pub fn is_part_of(self, operation: Operation) -> bool {
+        self == Self::Performs(operation)
+            || (self, operation) == (Self::Transport, Operation::Update)
     }
 
-    /// Whether it could have created the lock file `name`, with any arguments. So this is wider
-    /// than [`Work::that_locks`]: a fetch can write a branch, and a checkout can delete a ref.
+    /// Whether this command, with any arguments, could have created git's lock file `name`. This is
+    /// broader than [`Operation::for_git_lock`]: a fetch can write a branch, and a checkout can
+    /// delete a ref.
     pub fn may_own(self, name: &Path) -> bool {
         match self {
-            Self::Harmless | Self::Transport => false,
-            Self::Does(Work::Update) => !is_among(name, &["index.lock", "ORIG_HEAD.lock"]),
-            Self::Does(Work::Checkout) => {
-                let of_fetches = ["shallow.lock", "objects", "refs/remotes", "refs/tags"];
-                !is_among(name, &of_fetches)
+            Self::LocksNothing | Self::Transport => false,
+            Self::Performs(Operation::Update) => !is_among(name, &["index.lock", "ORIG_HEAD.lock"]),
+            Self::Performs(Operation::Checkout) => {
+                let fetch_locks = ["shallow.lock", "objects", "refs/remotes", "refs/tags"];
+                !is_among(name, &fetch_locks)
             }
-            Self::Compares => name == Path::new("index.lock"),
+            Self::RefreshesIndex => name == Path::new("index.lock"),
             Self::Unknown => true,
         }
     }
 }
 
-/// Whether `name` is one of `places`, lies in one, or is the log of such a ref.
-fn is_among(name: &Path, places: &[&str]) -> bool {
+/// Whether `name` is one of `prefixes`, is inside one of them, or is the reflog of such a ref.
+fn is_among(name: &Path, prefixes: &[&str]) -> bool {
     let name = name.strip_prefix("logs").unwrap_or(name);
-    places.iter().any(|place| name.starts_with(place))
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// The word after git's own options.
-fn git_command(line: &str) -> Option<&str> {
+/// The first argument after git's global options.
+fn git_subcommand(line: &str) -> Option<&str> {
     let mut words = line.split('\0').skip(1);
     loop {
         match words.next()? {
@@ -133,19 +141,26 @@ mod tests {
 
     fn command(line: &str) -> Command {
         let name = line.split(' ').next().unwrap();
-        Command::of(name, &format!("{}\0", line.replace(' ', "\0")))
+        Command::classify(name, &format!("{}\0", line.replace(' ', "\0")))
     }
 
     #[test]
     fn no_argument_is_taken_for_gits_command() {
         for (line, expected) in [
-            ("git fetch origin show", Command::Does(Work::Update)),
+            (
+                "git fetch origin show",
+                Command::Performs(Operation::Update),
+            ),
             (
                 "git -c a=b -C fetch --no-pager log fetch",
-                Command::Harmless,
+                Command::LocksNothing,
+            ),
+            (
+                "git --work-tree log checkout",
+                Command::Performs(Operation::Checkout),
             ),
             ("git -c", Command::Unknown),
-            ("less fetch", Command::Harmless),
+            ("less fetch", Command::LocksNothing),
         ] {
             assert_eq!(command(line), expected, "{line}");
         }
@@ -153,7 +168,7 @@ mod tests {
 
     #[test]
     fn only_the_ssh_of_a_fetch_is_part_of_an_update() {
-        let is_part = |line| Command::of("ssh", line).is_part_of(Work::Update);
+        let is_part = |line| Command::classify("ssh", line).is_part_of(Operation::Update);
         assert!(is_part("ssh\0host\0git-upload-pack '/a.git'\0"));
         assert!(!is_part("ssh\0host\0git-receive-pack '/a.git'\0"));
         assert!(!is_part("ssh: /run/control [mux]\0"));
@@ -161,8 +176,8 @@ mod tests {
 
     #[test]
     fn a_command_may_own_only_what_it_can_lock() {
-        let of_fetches = ["shallow.lock", "logs/refs/remotes/origin/a.lock"];
-        let of_both = ["HEAD.lock", "refs/heads/a.lock", "packed-refs.lock"];
+        let fetch_locks = ["shallow.lock", "logs/refs/remotes/origin/a.lock"];
+        let shared_locks = ["HEAD.lock", "refs/heads/a.lock", "packed-refs.lock"];
         let index = ["index.lock"];
         for (line, expected) in [
             ("git log", [false, false, false]),
@@ -175,7 +190,7 @@ mod tests {
             ("git diff", [false, false, true]),
             ("git gc", [true, true, true]),
         ] {
-            for (names, expected) in [&of_fetches[..], &of_both, &index]
+            for (names, expected) in [&fetch_locks[..], &shared_locks, &index]
                 .into_iter()
                 .zip(expected)
             {
@@ -193,7 +208,7 @@ mod tests {
         #[test]
         fn no_value_or_argument_hides_the_command(value in "[^\0]{0,12}", rest in "(?s).{0,20}") {
             let line = format!("git\0-c\0{value}\0--bare\0fetch\0{rest}");
-            prop_assert_eq!(Command::of("git", &line), Command::Does(Work::Update));
+            prop_assert_eq!(Command::classify("git", &line), Command::Performs(Operation::Update));
         }
     }
 }

@@ -1,7 +1,8 @@
-//! An open lock file, and the kernel's lock on it.
+//! An open lock file, and the kernel lock on it.
 //!
-//! The kernel lock is of the "open file description" kind. It keeps threads apart as it does
-//! processes, outlasts other opens of the same file, and can be asked about without being taken.
+//! The kernel lock is an open file description lock (`F_OFD_SETLK` in fcntl(2)). Unlike a classic
+//! POSIX lock, it excludes other threads too, and survives when the process closes another
+//! descriptor for the same file. Unlike `flock`, it can be tested without being taken.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_short};
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
-use super::record::Record;
+use super::content::LockContent;
 use crate::sys::fork::PrivateFd;
 use crate::sys::owner::Owner;
 
@@ -43,52 +44,54 @@ pub struct LockFile {
 impl LockFile {
     /// Opens the file at `path`, if there is one.
     pub fn open(path: &Path) -> io::Result<Option<Self>> {
-        // We may write into it, so it must not lead anywhere else.
+        // We may write to the file, so do not follow a symlink, and do not block on a FIFO.
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
         let opened =
             Self::open_as(path, path, flags | OFlags::RDWR).or_else(|error| match error.kind() {
                 ErrorKind::PermissionDenied => Self::open_as(path, path, flags),
                 _ => Err(error),
             });
-        unless(ErrorKind::NotFound, opened)
+        none_on(ErrorKind::NotFound, opened)
     }
 
-    /// Creates the file, locked and filled, unless there is one.
-    pub fn create(path: &Path, record: &Record) -> io::Result<Option<Self>> {
-        // If root's command dies with the lock, a master that is not root must be able to take over.
+    /// Creates the file with its content and its kernel lock. Returns `None` if the file exists.
+    pub fn create(path: &Path, content: &LockContent) -> io::Result<Option<Self>> {
+        // Create it as the folder's owner: if a command run by root dies with the lock, an
+        // unprivileged master must be able to take the file over.
         Owner::of(path.parent().unwrap_or(path)).run(|| {
-            match Self::create_complete(path, record) {
+            match Self::create_atomically(path, content) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                    Self::create_then_fill(path, record)
+                    Self::create_then_fill(path, content)
                 }
                 created => Ok(created.ok()),
             }
         })?
     }
 
-    /// Names the file last, so that no crash leaves it blank.
-    fn create_complete(path: &Path, record: &Record) -> io::Result<Self> {
+    /// Locks and fills an unnamed `O_TMPFILE`, and then links it, so that no crash leaves a blank
+    /// file.
+    fn create_atomically(path: &Path, content: &LockContent) -> io::Result<Self> {
         let folder = path.parent().unwrap_or(path);
         let this = Self::open_as(path, folder, OFlags::TMPFILE | OFlags::RDWR)?;
         this.try_lock()?;
-        this.write(record)?;
+        this.write(content)?;
         let unnamed = format!("/proc/self/fd/{}", this.file.as_raw_fd());
         rustix::fs::linkat(CWD, unnamed, CWD, path, AtFlags::SYMLINK_FOLLOW)?;
         Ok(this)
     }
 
-    /// For filesystems without unnamed files, such as NFS.
-    pub(super) fn create_then_fill(path: &Path, record: &Record) -> io::Result<Option<Self>> {
+    /// The fallback for filesystems without `O_TMPFILE`, such as NFS.
+    pub(super) fn create_then_fill(path: &Path, content: &LockContent) -> io::Result<Option<Self>> {
         let created = Self::open_as(path, path, OFlags::CREATE | OFlags::EXCL | OFlags::RDWR);
-        let Some(this) = unless(ErrorKind::AlreadyExists, created)? else {
+        let Some(this) = none_on(ErrorKind::AlreadyExists, created)? else {
             return Ok(None);
         };
         let fill = || {
-            // If we stalled for long, the blank file has been taken over.
+            // If this process stalled after creating the file, another may have taken it over.
             if !(this.try_lock()? && this.is_current()?) {
                 return Ok(false);
             }
-            this.write(record)?;
+            this.write(content)?;
             this.sync().map(|()| true)
         };
         let filled = fill().inspect_err(|_| drop(this.remove()))?;
@@ -109,15 +112,15 @@ impl LockFile {
         &self.path
     }
 
-    pub fn read(&self) -> io::Result<Record> {
-        let mut content = [0; 512];
-        let length = self.file.read_at(&mut content, 0)?;
-        Ok(Record::parse(&content[..length]))
+    pub fn read(&self) -> io::Result<LockContent> {
+        let mut buffer = [0; 512];
+        let length = self.file.read_at(&mut buffer, 0)?;
+        Ok(LockContent::parse(&buffer[..length]))
     }
 
-    /// Replaces the content, which at no moment is empty.
-    pub fn write(&self, record: &Record) -> io::Result<()> {
-        let content = record.to_string();
+    /// Overwrites and then truncates, so that a reader never sees an empty file.
+    pub fn write(&self, content: &LockContent) -> io::Result<()> {
+        let content = content.to_string();
         self.file.write_all_at(content.as_bytes(), 0)?;
         self.file.set_len(content.len() as u64)
     }
@@ -132,14 +135,14 @@ impl LockFile {
         Ok(written.elapsed().unwrap_or_default())
     }
 
-    /// Not if it is another user's, or has a second name.
+    /// False if the file is not writable by this user, or is hard-linked to another name.
     pub fn can_be_rewritten(&self) -> io::Result<bool> {
         Ok(self.writable && self.file.metadata()?.nlink() <= 1)
     }
 
-    /// Whether the lock's path still leads to this file.
+    /// Whether the lock's path still refers to this open file.
     pub fn is_current(&self) -> io::Result<bool> {
-        let Some(named) = unless(ErrorKind::NotFound, fs::symlink_metadata(&self.path))? else {
+        let Some(named) = none_on(ErrorKind::NotFound, fs::symlink_metadata(&self.path))? else {
             return Ok(false);
         };
         let open = self.file.metadata()?;
@@ -149,14 +152,15 @@ impl LockFile {
     /// Removes this file, but never one that has taken its place.
     pub fn remove(&self) -> io::Result<()> {
         if self.is_current()? {
-            unless(ErrorKind::NotFound, fs::remove_file(&self.path))?;
+            none_on(ErrorKind::NotFound, fs::remove_file(&self.path))?;
         }
         Ok(())
     }
 
-    /// Removes a dead holder's file that we cannot lock for writing. `flock` needs no such right,
-    /// and lets only one of those who try go ahead.
-    pub fn discard(&self) -> io::Result<()> {
+    /// Removes a dead holder's file that we cannot open for writing, and so cannot take the kernel
+    /// lock on. `flock` needs no write access, and ensures that only one contender removes the
+    /// file.
+    pub fn remove_unwritable(&self) -> io::Result<()> {
         match self.file.try_lock() {
             Ok(()) => self.remove(),
             Err(fs::TryLockError::WouldBlock) => Ok(()),
@@ -170,7 +174,7 @@ impl LockFile {
     }
 
     pub fn try_lock(&self) -> io::Result<bool> {
-        match self.control(libc::F_OFD_SETLK, libc::F_WRLCK) {
+        match self.fcntl_lock(libc::F_OFD_SETLK, libc::F_WRLCK) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
                 Ok(false)
             }
@@ -179,11 +183,12 @@ impl LockFile {
     }
 
     pub fn is_locked_by_another(&self) -> io::Result<bool> {
-        Ok(self.control(libc::F_OFD_GETLK, libc::F_WRLCK)? != libc::F_UNLCK)
+        Ok(self.fcntl_lock(libc::F_OFD_GETLK, libc::F_WRLCK)? != libc::F_UNLCK)
     }
 
-    /// Applies a lock command to the whole file, and returns the type of lock in the answer.
-    fn control(&self, command: c_int, kind: c_int) -> io::Result<c_int> {
+    /// Runs an fcntl(2) lock command on the whole file, and returns the lock type that the kernel
+    /// reports.
+    fn fcntl_lock(&self, command: c_int, kind: c_int) -> io::Result<c_int> {
         // SAFETY: the struct holds only integers. Zeroes in it mean "from the start to the end".
         let mut range: libc::flock = unsafe { std::mem::zeroed() };
         range.l_type = c_short::try_from(kind).expect("lock types are small");
@@ -203,13 +208,14 @@ impl LockFile {
 
 impl Drop for LockFile {
     fn drop(&mut self) {
-        // Closing is not enough while a child that was just forked has yet to close its copy.
-        drop(self.control(libc::F_OFD_SETLK, libc::F_UNLCK));
+        // Unlock explicitly. Closing would leave the lock held while a newly forked child still has
+        // its copy of the descriptor open.
+        drop(self.fcntl_lock(libc::F_OFD_SETLK, libc::F_UNLCK));
     }
 }
 
 /// Turns one expected kind of error into `None`.
-fn unless<T>(expected: ErrorKind, result: io::Result<T>) -> io::Result<Option<T>> {
+fn none_on<T>(expected: ErrorKind, result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == expected => Ok(None),
         result => result.map(Some),

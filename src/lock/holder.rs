@@ -1,25 +1,26 @@
-//! Who has a lock, and whether they still count. No I/O.
+//! Decides from the facts about a lock file who holds it, and whether the lock is stale. No I/O.
 
 use std::fmt;
 use std::time::Duration;
 
-use super::record::{Kind, Record};
+use super::content::{Kind, LockContent};
 
-/// How far a file's time may lag behind our clock: by rounding, or by a file server's own clock.
-pub const LOCAL_SKEW: Duration = Duration::from_secs(2);
-const NETWORK_SKEW: Duration = Duration::from_secs(600);
+/// How far a file's modification time may lag behind our clock, through rounding.
+pub const MAX_LOCAL_CLOCK_SKEW: Duration = Duration::from_secs(2);
+/// The same on a network filesystem, where the server's clock sets the time.
+const MAX_NETWORK_CLOCK_SKEW: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// A living process has it.
+    /// A live process holds the lock.
     Running,
-    /// An operator set it, and it stands until it is cleared.
+    /// An operator set the lock, and it stays until it is cleared.
     Manual,
-    /// It is, or may be, another machine's, whose processes we cannot see.
+    /// The holder is, or may be, on another machine, whose processes we cannot check.
     Elsewhere,
-    /// The file names no process: its creator is about to fill it, or died first.
+    /// The file has no pid. Its creator is about to write one, or died before it could.
     Blank,
-    /// Its holder is gone, and the next to ask will get it.
+    /// The holder has died, and the next acquisition will take the lock over.
     Dead,
 }
 
@@ -35,7 +36,7 @@ impl State {
     }
 }
 
-/// Whoever a lock file stands for.
+/// The process or operator that a lock file belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder {
     pub state: State,
@@ -68,50 +69,54 @@ impl fmt::Display for Holder {
     }
 }
 
-/// All that can be found out about a lock file.
+/// The facts about a lock file from which its [`State`] is decided.
 #[derive(Debug)]
-pub struct Evidence {
-    pub record: Record,
+pub struct Observation {
+    pub content: LockContent,
     pub kernel_locked: bool,
     pub age: Duration,
-    /// Whether its filesystem is one that only this machine mounts.
-    pub local: bool,
-    /// For how long the process with the record's pid has run here, if one does.
+    /// Whether the file is on a filesystem that only this machine mounts.
+    pub is_local: bool,
+    /// The age of the local process that has the file's pid, if there is such a process.
     pub process_age: Option<Duration>,
 }
 
-impl Evidence {
-    pub fn verdict(self, this_machine: &str, global: bool) -> Holder {
+impl Observation {
+    pub fn into_holder(self, this_machine: &str, global: bool) -> Holder {
         Holder {
             state: self.state(this_machine, global),
-            pid: self.record.pid,
-            machine: Some(self.record.machine).filter(|id| !id.is_empty()),
+            pid: self.content.pid,
+            machine: Some(self.content.machine).filter(|id| !id.is_empty()),
             age: self.age,
         }
     }
 
     fn state(&self, this_machine: &str, global: bool) -> State {
-        match self.record.kind {
+        match self.content.kind {
             Kind::Manual => State::Manual,
             _ if self.kernel_locked => State::Running,
-            _ if global && self.may_be_from_another(this_machine) => State::Elsewhere,
-            Kind::Stock if self.record.pid.is_none() => State::Blank,
-            Kind::Stock if self.writer_runs() => State::Running,
+            _ if global && self.may_be_from_another_machine(this_machine) => State::Elsewhere,
+            Kind::Stock if self.content.pid.is_none() => State::Blank,
+            Kind::Stock if self.is_writer_running() => State::Running,
             Kind::Stock | Kind::Held => State::Dead,
         }
     }
 
-    fn may_be_from_another(&self, this_machine: &str) -> bool {
-        match self.record.machine.as_str() {
-            "" if self.record.kind == Kind::Stock => self.record.pid.is_some() && !self.local,
-            "" if self.local => false,
+    fn may_be_from_another_machine(&self, this_machine: &str) -> bool {
+        match self.content.machine.as_str() {
+            "" if self.content.kind == Kind::Stock => self.content.pid.is_some() && !self.is_local,
+            "" if self.is_local => false,
             machine => machine != this_machine,
         }
     }
 
-    /// A process that is younger than the file only happens to have its writer's pid.
-    fn writer_runs(&self) -> bool {
-        let skew = if self.local { LOCAL_SKEW } else { NETWORK_SKEW };
+    /// A process that is younger than the file did not write it: the writer's pid has been reused.
+    fn is_writer_running(&self) -> bool {
+        let skew = if self.is_local {
+            MAX_LOCAL_CLOCK_SKEW
+        } else {
+            MAX_NETWORK_CLOCK_SKEW
+        };
         self.process_age
             .is_some_and(|process_age| process_age.saturating_add(skew) >= self.age)
     }
@@ -123,24 +128,24 @@ mod tests {
     use super::*;
 
     /// A local file, an hour old, whose pid is not running.
-    fn file(content: &str) -> Evidence {
-        Evidence {
-            record: Record::parse(content.as_bytes()),
+    fn file(content: &str) -> Observation {
+        Observation {
+            content: LockContent::parse(content.as_bytes()),
             kernel_locked: false,
             age: Duration::from_secs(3600),
-            local: true,
+            is_local: true,
             process_age: None,
         }
     }
 
-    impl Evidence {
+    impl Observation {
         fn locked(mut self) -> Self {
             self.kernel_locked = true;
             self
         }
 
         fn on_nfs(mut self) -> Self {
-            self.local = false;
+            self.is_local = false;
             self
         }
 
@@ -151,10 +156,10 @@ mod tests {
     }
 
     #[test]
-    fn verdicts_with_and_without_a_global_lock() {
+    fn the_state_with_and_without_a_global_lock() {
         let ours = || file("7\nhere\nhotpath-lock 1 held");
         let theirs = || file("7\nthere\nhotpath-lock 1 held");
-        for (evidence, global, not_global) in [
+        for (observation, global, not_global) in [
             (ours().locked(), Running, Running),
             (ours(), Dead, Dead),
             (ours().on_nfs(), Dead, Dead),
@@ -178,14 +183,18 @@ mod tests {
             (file("").on_nfs(), Blank, Blank),
             (file("").locked(), Running, Running),
         ] {
-            assert_eq!(evidence.state("here", true), global, "{evidence:?}");
-            assert_eq!(evidence.state("here", false), not_global, "{evidence:?}");
+            assert_eq!(observation.state("here", true), global, "{observation:?}");
+            assert_eq!(
+                observation.state("here", false),
+                not_global,
+                "{observation:?}"
+            );
         }
     }
 
     #[test]
     fn a_file_cannot_put_control_characters_into_the_log() {
-        let holder = file("7\na\x1b[2Jb").locked().verdict("here", true);
+        let holder = file("7\na\x1b[2Jb").locked().into_holder("here", true);
         let expected = r"process 7 on machine a\u{1b}[2Jb has held it for 3600 seconds";
         assert_eq!(holder.to_string(), expected);
     }

@@ -1,4 +1,4 @@
-//! Other processes, as `/proc` shows them.
+//! Inspects and signals other processes, through proc(5).
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +14,8 @@ use rustix::time::{ClockId, clock_gettime};
 use super::command::Command;
 use crate::sys::fork::PrivateFd;
 
-/// For how long the process `pid` has run, if it does. One that is hidden from us counts as old.
+/// The age of the process `pid`, or `None` if it is not running. A process that exists but is
+/// hidden from us in `/proc` counts as infinitely old.
 pub fn age(pid: u32) -> Option<Duration> {
     let pid = i32::try_from(pid).ok()?;
     if let Ok(stat) = fs::read(format!("/proc/{pid}/stat")) {
@@ -24,14 +25,15 @@ pub fn age(pid: u32) -> Option<Duration> {
     exists.then_some(Duration::MAX)
 }
 
-/// A process that was running when we looked.
+/// A snapshot of a running process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Process {
     pub pid: i32,
     pub parent: i32,
     pub session: i32,
     pub name: String,
-    /// In clock ticks since boot. With the pid, it tells this process from any other.
+    /// The start time, in clock ticks since boot. Together with the pid it identifies the process,
+    /// even if the pid is reused.
     started: u64,
 }
 
@@ -47,13 +49,13 @@ impl Process {
         Self::parse(&fs::read(format!("/proc/{pid}/stat")).ok()?)
     }
 
-    /// Reads `/proc/<pid>/stat`. A zombie is no process.
+    /// Parses `/proc/<pid>/stat`. Returns `None` for a zombie.
     fn parse(stat: &[u8]) -> Option<Self> {
         let stat = String::from_utf8_lossy(stat);
         let (pid, rest) = stat.split_once(" (")?;
         let (name, rest) = rest.rsplit_once(") ")?;
         let fields: Vec<_> = rest.split(' ').collect();
-        // As proc(5) numbers them.
+        // Fields are numbered as in proc(5). The first two have been split off.
         let field = |number: usize| fields.get(number - 3).copied();
         let (state, threads) = (field(3)?, field(20)?);
         if matches!(state, "Z" | "X") && matches!(threads, "0" | "1") {
@@ -74,27 +76,30 @@ impl Process {
         uptime.saturating_sub(Duration::from_millis(started))
     }
 
-    pub fn folder(&self) -> Option<PathBuf> {
+    pub fn working_dir(&self) -> Option<PathBuf> {
         fs::read_link(format!("/proc/{}/cwd", self.pid)).ok()
     }
 
     pub fn command(&self) -> Command {
         let line = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
-        Command::of(&self.name, &String::from_utf8_lossy(&line))
+        Command::classify(&self.name, &String::from_utf8_lossy(&line))
     }
 
-    /// Whether its standard error is a pipe that has lost its reader.
-    pub fn is_unheard(&self) -> bool {
+    /// Whether the process's standard error is a pipe whose read end has been closed.
+    pub fn has_orphaned_stderr(&self) -> bool {
         let path = format!("/proc/{}/fd/2", self.pid);
-        if !fs::read_link(&path).is_ok_and(|it| it.as_os_str().as_bytes().starts_with(b"pipe:")) {
+        if !fs::read_link(&path)
+            .is_ok_and(|target| target.as_os_str().as_bytes().starts_with(b"pipe:"))
+        {
             return false;
         }
-        // A child that kept this open would keep a living reader from ever seeing the end.
+        // This opens another write end. If a forked child kept it open, a live reader would never
+        // see end-of-file, hence the `PrivateFd`.
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         PrivateFd::create(|| Ok(rustix::fs::open(path, flags, Mode::empty())?)).is_ok_and(|pipe| {
-            let mut asked = [PollFd::new(&*pipe, PollFlags::OUT)];
-            poll(&mut asked, Some(&Timespec::default())).is_ok()
-                && asked[0].revents().contains(PollFlags::ERR)
+            let mut poll_fds = [PollFd::new(&*pipe, PollFlags::OUT)];
+            poll(&mut poll_fds, Some(&Timespec::default())).is_ok()
+                && poll_fds[0].revents().contains(PollFlags::ERR)
         })
     }
 
@@ -102,12 +107,13 @@ impl Process {
         Self::find(self.pid).is_some_and(|now| now.started == self.started)
     }
 
-    /// Does nothing if the process has ended, or is not ours to signal.
+    /// Sends `signal`, unless the process has ended or we lack the permission.
     pub fn signal(&self, signal: Signal) {
         let Some(pid) = Pid::from_raw(self.pid) else {
             return;
         };
-        // Opened before the check, so that it cannot stand for a later owner of the pid.
+        // Open the pidfd before checking the start time, so that it cannot refer to a later process
+        // with the same pid.
         let handle = pidfd_open(pid, PidfdFlags::empty());
         if self.is_running() {
             let _ = match handle {
@@ -144,7 +150,7 @@ mod tests {
         #![proptest_config(crate::seeded(256))]
 
         #[test]
-        fn no_name_shifts_the_fields(name in "[ ()Z0-9\n]{0,15}") {
+        fn a_name_with_spaces_or_parentheses_does_not_shift_the_fields(name in "[ ()Z0-9\n]{0,15}") {
             let parsed = Process::parse(&stat(&name, "S"));
             prop_assert_eq!(parsed, Some(Process { pid: 7, parent: 6, session: 4, name, started: 99 }));
         }

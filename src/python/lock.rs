@@ -8,7 +8,7 @@ use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 use super::errors::guarded;
-use crate::lock::{Attempt, Hold, Holder, Lock, Work};
+use crate::lock::{Attempt, Holder, Lock, LockGuard, Operation};
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]
 struct GitLock(Lock);
@@ -23,13 +23,13 @@ impl GitLock {
         global_lock: bool,
         git_dir: Option<PathBuf>,
     ) -> Self {
-        let work = Work::under(&path);
+        let operation = Operation::for_lock_file(&path);
         let mut lock = Lock::new(path).global(global_lock);
         if let Some(id) = machine_id {
             lock = lock.machine(id);
         }
-        if let Some((git_dir, work)) = git_dir.zip(work) {
-            lock = lock.guarding(git_dir, work);
+        if let Some((git_dir, operation)) = git_dir.zip(operation) {
+            lock = lock.for_repository(git_dir, operation);
         }
         Self(lock)
     }
@@ -37,91 +37,99 @@ impl GitLock {
     fn holder(&self, py: Python) -> PyResult<Option<GitLockHolder>> {
         guarded(|| {
             let holder = py.detach(|| self.0.holder());
-            Ok(holder
-                .map_err(|error| os_error(error, self.0.path()))?
-                .map(GitLockHolder))
+            let holder = holder.map_err(|error| os_error(error, self.0.path()))?;
+            Ok(holder.map(GitLockHolder))
         })
     }
 
-    fn is_untidy(&self, py: Python) -> PyResult<bool> {
-        guarded(|| Ok(py.detach(|| self.0.is_untidy())))
+    fn needs_recovery(&self, py: Python) -> PyResult<bool> {
+        guarded(|| Ok(py.detach(|| self.0.needs_recovery())))
     }
 
-    fn acquire(&self, py: Python) -> PyResult<Outcome> {
+    fn acquire(&self, py: Python) -> PyResult<PyAttempt> {
         guarded(|| {
-            let attempt = py.detach(|| self.0.acquire_with(&mut pause_for_signals));
-            Ok(
-                match attempt.map_err(|error| os_error(error, self.0.path()))? {
-                    Attempt::Taken(hold) => Outcome::Taken(GitLockHold(Some(hold))),
-                    Attempt::Busy(holder) => Outcome::Busy(GitLockHolder(holder)),
-                },
-            )
+            let attempt = py.detach(|| self.0.acquire_with(&mut sleep_and_check_signals));
+            let attempt = attempt.map_err(|error| os_error(error, self.0.path()))?;
+            Ok(match attempt {
+                Attempt::Taken(guard) => PyAttempt::Taken(GitLockGuard(Some(guard))),
+                Attempt::Busy(holder) => PyAttempt::Busy(GitLockHolder(holder)),
+            })
         })
     }
 }
 
 #[derive(IntoPyObject)]
-enum Outcome {
-    Taken(GitLockHold),
+enum PyAttempt {
+    Taken(GitLockGuard),
     Busy(GitLockHolder),
 }
 
 #[pyclass(module = "saltext.hotpath._native")]
-struct GitLockHold(Option<Hold>);
+struct GitLockGuard(Option<LockGuard>);
 
 #[pymethods]
-impl GitLockHold {
+impl GitLockGuard {
     #[getter]
     fn predecessor(&self) -> Option<GitLockHolder> {
         self.0.as_ref()?.predecessor().cloned().map(GitLockHolder)
     }
 
     #[getter]
-    fn removed(&self) -> Vec<PathBuf> {
-        self.0.iter().flat_map(Hold::removed).cloned().collect()
+    fn removed_git_locks(&self) -> Vec<PathBuf> {
+        self.0
+            .iter()
+            .flat_map(LockGuard::removed_git_locks)
+            .cloned()
+            .collect()
     }
 
     #[getter]
-    fn kept(&self) -> Vec<(PathBuf, i32)> {
-        self.0.iter().flat_map(Hold::kept).cloned().collect()
+    fn kept_git_locks(&self) -> Vec<(PathBuf, i32)> {
+        self.0
+            .iter()
+            .flat_map(LockGuard::kept_git_locks)
+            .cloned()
+            .collect()
     }
 
     #[getter]
-    fn resumed(&self) -> bool {
-        self.0.as_ref().is_some_and(Hold::resumed)
+    fn finished_deferred_recovery(&self) -> bool {
+        self.0
+            .as_ref()
+            .is_some_and(LockGuard::finished_deferred_recovery)
     }
 
     fn is_held(&self, py: Python) -> PyResult<bool> {
-        guarded(|| Ok(py.detach(|| self.0.as_ref().is_some_and(Hold::is_held))))
+        guarded(|| Ok(py.detach(|| self.0.as_ref().is_some_and(LockGuard::is_held))))
     }
 
     fn release(&mut self, py: Python) -> PyResult<()> {
-        self.end(py, |hold| {
-            drop(hold);
+        self.consume(py, |guard| {
+            drop(guard);
             Ok(())
         })
     }
 
     fn abandon(&mut self, py: Python) -> PyResult<()> {
-        self.end(py, |hold| {
-            hold.abandon();
+        self.consume(py, |guard| {
+            guard.abandon();
             Ok(())
         })
     }
 
     fn make_manual(&mut self, py: Python) -> PyResult<()> {
-        self.end(py, Hold::make_manual)
+        self.consume(py, LockGuard::make_manual)
     }
 }
 
-impl GitLockHold {
-    fn end(&mut self, py: Python, how: fn(Hold) -> io::Result<()>) -> PyResult<()> {
-        let Some(hold) = self.0.take() else {
+impl GitLockGuard {
+    fn consume(&mut self, py: Python, action: fn(LockGuard) -> io::Result<()>) -> PyResult<()> {
+        let Some(guard) = self.0.take() else {
             return Ok(());
         };
-        let path = hold.path().to_owned();
+        let path = guard.path().to_owned();
         guarded(|| {
-            py.detach(|| how(hold))
+            py.detach(|| action(guard))
                 .map_err(|error| os_error(error, &path))
         })
     }
@@ -157,14 +165,16 @@ impl GitLockHolder {
     }
 }
 
-/// Sleeps, then lets Python's signal handlers run. No pause is long.
-fn pause_for_signals(duration: Duration) -> io::Result<()> {
+/// Sleeps, and then runs Python's signal handlers. Each sleep is short, so signals are handled
+/// promptly.
+fn sleep_and_check_signals(duration: Duration) -> io::Result<()> {
     thread::sleep(duration);
     let signalled = Python::try_attach(|py| py.check_signals().err()).flatten();
     signalled.map_or(Ok(()), |error| Err(io::Error::other(error)))
 }
 
-/// Gives the error its path and the `errno` that Salt goes by, unless a signal handler raised it.
+/// Converts to an `OSError` with the path and with the `errno` that Salt checks. An exception from
+/// a signal handler is passed on unchanged.
 fn os_error(error: io::Error, path: &Path) -> PyErr {
     error.downcast::<PyErr>().unwrap_or_else(|error| {
         let number = match error.kind() {
@@ -177,6 +187,6 @@ fn os_error(error: io::Error, path: &Path) -> PyErr {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<GitLock>()?;
-    module.add_class::<GitLockHold>()?;
+    module.add_class::<GitLockGuard>()?;
     module.add_class::<GitLockHolder>()
 }

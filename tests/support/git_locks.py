@@ -113,7 +113,7 @@ def fork():
 
 
 class Child:
-    """Runs `body` in a forked process that leads its own group. Leaving the context kills all."""
+    """Runs `body` in a forked process with its own process group, which `__exit__` kills."""
 
     def __init__(self, body):
         self.status = None
@@ -121,7 +121,7 @@ class Child:
         if self.pid == 0:
             try:
                 os.setsid()
-                # As in a separate program: dying with this one must not harm the tests.
+                # Use a new semaphore, so that dying while holding it does not block other tests.
                 salt.utils.gitfs.GitProvider._master_lock = FORK.Lock()
                 body()
                 os._exit(0)
@@ -137,7 +137,7 @@ class Child:
         return self.status
 
     def kill(self, number=signal.SIGKILL):
-        """End this process alone."""
+        """Signal only this process, and not its children, and wait for it to exit."""
         os.kill(self.pid, number)
         self.wait()
 
@@ -168,7 +168,7 @@ def holder(remote, lock_type="update", first=lambda: None):
 
 
 class Stall:
-    """Stops the next ``git fetch`` that brings a commit, while git has the branch locked."""
+    """A git hook that stalls the next fetch of a new commit while git has the branch locked."""
 
     def __init__(self, git_dir):
         self._pids = Path(git_dir) / "stalled"
@@ -192,7 +192,7 @@ class Stall:
 
 
 class StallingServer(Relay):
-    """Serves the repositories under `root` over HTTP, and falls silent in the middle of a pack."""
+    """Serves the repositories under `root` over HTTP, and stops sending in the middle of a pack."""
 
     def __init__(self, root):
         self._http = HttpServer(root)
@@ -214,31 +214,31 @@ class StallingServer(Relay):
         self._http.__exit__()
 
 
-def git_at_work(folder, *arguments):
+def start_waiting_git(folder, *arguments):
     """Start a git command that waits for its input, until its ``with`` block ends."""
     command = ["git", *arguments]
     return subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
 
 def kill_all(pids):
-    """Kill the processes as a power cut would: none sees another die."""
+    """Kill the processes as a power cut would: all are stopped first, so none sees another die."""
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in pids:
             os.kill(pid, number)
     wait_for(lambda: not any(map(is_running, pids)), "the processes to die")
 
 
-def adopt_orphans():
+def become_subreaper():
     """Become the parent of this process's orphaned descendants, as a service manager does."""
     set_child_subreaper = 36
     assert ctypes.CDLL(None).prctl(set_child_subreaper, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
 
 
 def lose_kernel_locks():
-    """Make the kernel answer this process as it does on NFS with no lock service."""
+    """Install a seccomp filter that fails kernel locks as NFS without a lock service does."""
     load, skip_unless_equal, answer = 0x20, 0x15, 0x06
     fcntl_call = {"x86_64": 72, "aarch64": 25}[platform.machine()]
-    steps = [
+    instructions = [
         (load, 0, 0, 0),  # The system call's number.
         (skip_unless_equal, 0, 3, fcntl_call),
         (load, 0, 0, 24),  # Its second argument.
@@ -246,8 +246,10 @@ def lose_kernel_locks():
         (answer, 0, 0, 0x0005_0000 | errno.ENOLCK),
         (answer, 0, 0, 0x7FFF_0000),  # Allowed.
     ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    code = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *instruction) for instruction in instructions)
+    )
+    program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     prctl, no_new_privileges, set_seccomp, as_filter = ctypes.CDLL(None).prctl, 38, 22, 2
     assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
     assert prctl(set_seccomp, ctypes.c_ulong(as_filter), program) == 0

@@ -1,4 +1,4 @@
-"""Git locks under Salt's own git classes, with real repositories and real deaths."""
+"""Git locks under Salt's own git classes, with real repositories and killed processes."""
 
 import contextlib
 import errno
@@ -30,15 +30,15 @@ from tests.support.git_locks import (
     Child,
     Stall,
     StallingServer,
-    adopt_orphans,
+    become_subreaper,
     fork,
-    git_at_work,
     holder,
     is_free,
     is_running,
     kill_all,
     lock_file,
     lose_kernel_locks,
+    start_waiting_git,
 )
 from tests.support.git_servers import openssh
 from tests.support.logs import warnings_of
@@ -48,6 +48,7 @@ WITH_SUBPROCESSES = [name for name in PROVIDERS if name != "pygit2"]
 #: Gitcli has a working tree from the release that also checks out commit ids.
 GITCLI_CHECKS_OUT = hasattr(salt.utils.gitfs.GitProvider, "checks_out_to_working_dir")
 WITH_CHECKOUTS = [name for name in PROVIDERS if name != "gitcli" or GITCLI_CHECKS_OUT]
+#: A checkout writes these in order. The tests make it die at "fatal", between "a" and "z".
 FATAL_FILES = {"a": "a", "data.sls": "new", "fatal": "x" * 100_000, "z": "z"}
 #: Above the kernel's highest pid.
 NO_PID = 2**22 + 1
@@ -93,7 +94,10 @@ def commit_fatal_files(cache):
 
 
 def check_out_with_filter(remote, command):
-    """Have git run `command` when it comes to the fatal file. With pygit2, die there."""
+    """Check out with `command` as the smudge filter of the file "fatal".
+
+    pygit2 runs no filters, so a file size limit kills it at that file instead.
+    """
     if remote.provider == "pygit2":
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -119,7 +123,7 @@ def test_without_kernel_locks_stock_runs_and_one_warning_says_why(cache, remote,
     assert Child(update_twice).wait() == 0
 
 
-class TestDeath:
+class TestDeadHolder:
     @pytest.mark.parametrize("provider", PROVIDERS)
     @pytest.mark.parametrize("role", ["gitfs", "git_pillar", "winrepo"])
     def test_the_next_update_succeeds(self, scratch, role, provider):
@@ -172,7 +176,7 @@ class TestDeath:
 
     @pytest.mark.parametrize("provider", WITH_SUBPROCESSES)
     @pytest.mark.parametrize("git_dies_too", [True, False])
-    def test_in_the_middle_of_a_fetch(self, scratch, provider, git_dies_too):
+    def test_a_death_in_the_middle_of_a_fetch(self, scratch, provider, git_dies_too):
         cache = Cache(scratch, provider=provider)
         remote = cache.remote()
         remote.fetch()
@@ -185,9 +189,9 @@ class TestDeath:
             assert cache.next_update_works(remote)
             assert not any(map(is_running, git_pids))
 
-    # In protocol 0 it is a helper, `fetch-pack`, that has the lock file.
+    # In protocol version 0, git's lock file belongs to a helper, `fetch-pack`.
     @pytest.mark.parametrize(("protocol", "death"), [(2, "unwound"), (0, "killed")])
-    def test_a_helper_that_outlives_its_fetch_is_ended(self, scratch, protocol, death):
+    def test_a_helper_that_outlives_its_fetch_is_killed(self, scratch, protocol, death):
         cache = Cache(scratch, provider=WITH_SUBPROCESSES[-1])
         remote = cache.remote()
         remote.fetch()
@@ -210,9 +214,9 @@ class TestDeath:
                 kill_all([child.pid, fetcher.pid])
             assert cache.next_update_works(remote)
             assert not leftover.exists()
-            assert not any(is_running(it.pid) for it in helpers)
+            assert not any(is_running(helper.pid) for helper in helpers)
 
-    def test_an_ssh_that_outlives_its_fetch_is_ended(self, cache, remote):
+    def test_an_ssh_that_outlives_its_fetch_is_killed(self, cache, remote):
         ssh = openssh("ssh")
 
         def fetch():
@@ -226,7 +230,7 @@ class TestDeath:
                 fetcher, *helpers = psutil.Process(child.pid).children(recursive=True)
                 kill_all([child.pid, fetcher.pid])
                 assert cache.next_update_works(remote)
-                assert not any(is_running(it.pid) for it in helpers)
+                assert not any(is_running(helper.pid) for helper in helpers)
 
     def test_a_slow_fetch_does_not_hold_up_the_next_checkout(self, scratch):
         cache = Cache(scratch, provider="gitpython")
@@ -245,18 +249,22 @@ class TestDeath:
             assert Path(remote.gitdir, f"{BRANCH}.lock").exists()
 
     @pytest.mark.parametrize("lock_type", ["update", "checkout"])
-    def test_what_a_git_may_own_is_tidied_once_it_has_gone(self, scratch, caplog, lock_type):
+    def test_recovery_is_deferred_while_a_running_git_may_own_a_lock_file(
+        self, scratch, caplog, lock_type
+    ):
         cache = Cache(scratch, provider="gitpython")
         remote = cache.remote()
-        git(remote.gitdir, "config", "maintenance.auto", "false")  # Or each fetch leaves a git.
+        git(
+            remote.gitdir, "config", "maintenance.auto", "false"
+        )  # No background git after fetches.
         data = Path(remote.checkout(), "data.sls")
         name, work = {
             "update": (f"{BRANCH}.lock", remote.fetch),
             "checkout": ("index.lock", remote.checkout),
         }[lock_type]
         leftover = Path(remote.gitdir, name)
-        with git_at_work(data.parent, "log", "--stdin"):
-            with git_at_work(data.parent, "update-ref", "--stdin") as writer:
+        with start_waiting_git(data.parent, "log", "--stdin"):
+            with start_waiting_git(data.parent, "update-ref", "--stdin") as writer:
                 with holder(remote, lock_type, first=leftover.touch) as child:
                     data.write_text("half")
                     child.kill()
@@ -267,11 +275,11 @@ class TestDeath:
             work()
         assert not leftover.exists()
         assert data.read_text() == ("version: 1\n" if lock_type == "checkout" else "half")
-        assert f"process {writer.pid} " in next(it for it in caplog.messages if "Kept" in it)
+        assert f"process {writer.pid} " in next(line for line in caplog.messages if "Kept" in line)
         assert not list(lock_file(remote).parent.glob(f"{lock_type}.*"))
 
     @pytest.mark.parametrize("detached", [False, True])
-    def test_an_operators_git_lives_on_with_its_lock_file(self, cache, remote, detached):
+    def test_an_operators_git_and_its_lock_file_are_left_alone(self, cache, remote, detached):
         def fetch():
             if detached:
                 os.chdir(remote.gitdir)
@@ -290,7 +298,7 @@ class TestDeath:
             assert Path(remote.gitdir, f"{BRANCH}.lock").exists()
             assert all(map(is_running, git_pids))
 
-    def test_an_orphan_that_a_supervisor_adopted_is_ended(self, scratch):
+    def test_an_orphan_that_a_subreaper_adopted_is_killed(self, scratch):
         cache = Cache(scratch, provider="gitpython")
         remote = cache.remote()
         remote.fetch()
@@ -298,7 +306,7 @@ class TestDeath:
         cache.upstream.commit({})
 
         def supervise():
-            adopt_orphans()
+            become_subreaper()
             if fork() == 0:
                 remote.fetch()
             signal.pause()
@@ -309,10 +317,10 @@ class TestDeath:
             assert cache.next_update_works(remote)
             assert not any(map(is_running, git_pids))
 
-    def test_an_update_that_a_signal_unwinds_is_tidied(self, cache, remote):
+    def test_an_update_that_a_signal_interrupts_is_recovered(self, cache, remote):
         remote.fetch()
         with contextlib.suppress(SystemExit), remote.gen_lock():
-            # What is left when `subprocess.run` is unwound, and kills git.
+            # This is left behind when an exception unwinds `subprocess.run`, which kills git.
             Path(remote.gitdir, f"{BRANCH}.lock").touch()
             raise SystemExit
         assert not lock_file(remote).exists()
@@ -320,12 +328,16 @@ class TestDeath:
 
     @pytest.mark.parametrize(
         ("provider", "target"),
-        [(it, to) for it in WITH_CHECKOUTS for to in ("first checkout", "later checkout", "tag")]
+        [
+            (name, target)
+            for name in WITH_CHECKOUTS
+            for target in ("first checkout", "later checkout", "tag")
+        ]
         # Stock's checkout of a commit id raises under pygit2.
-        + [(it, "commit") for it in WITH_SUBPROCESSES if GITCLI_CHECKS_OUT],
+        + [(name, "commit") for name in WITH_SUBPROCESSES if GITCLI_CHECKS_OUT],
     )
     @pytest.mark.parametrize("role", ["git_pillar", "winrepo"])
-    def test_in_the_middle_of_a_checkout(self, scratch, role, provider, target):
+    def test_a_death_in_the_middle_of_a_checkout(self, scratch, role, provider, target):
         cache = Cache(scratch, role, provider)
         if target == "later checkout":
             cache.remote().checkout()
@@ -349,8 +361,8 @@ class TestDeath:
 
     @pytest.mark.parametrize(
         ("provider", "death"),
-        [(it, "of all") for it in WITH_CHECKOUTS]
-        + [(it, by) for it in WITH_CHECKOUTS if it != "pygit2" for by in ("KILL", "TERM")],
+        [(name, "of all") for name in WITH_CHECKOUTS]
+        + [(name, sig) for name in WITH_CHECKOUTS if name != "pygit2" for sig in ("KILL", "TERM")],
     )
     def test_half_a_checkout_is_undone_after_a_roll_back(self, scratch, provider, death):
         cache = Cache(scratch, provider=provider)
@@ -372,8 +384,8 @@ class TestDeath:
         assert (tree / "data.sls").read_text() == "version: 1\n"
         assert sorted(os.listdir(tree)) == before
 
-    @pytest.mark.parametrize("provider", [it for it in WITH_CHECKOUTS if it != "pygit2"])
-    def test_a_checkout_that_outlives_its_holder_is_ended(self, scratch, provider):
+    @pytest.mark.parametrize("provider", [name for name in WITH_CHECKOUTS if name != "pygit2"])
+    def test_a_checkout_that_outlives_its_holder_is_killed(self, scratch, provider):
         cache = Cache(scratch, provider=provider)
         commit_fatal_files(cache)
         remote = cache.remote()
@@ -388,7 +400,7 @@ class TestDeath:
             assert Path(remote.checkout(), "z").exists()
             assert not is_running(git_pid)
 
-    def test_mending_a_tree_spares_locks_and_other_environments(self, scratch):
+    def test_restoring_a_tree_keeps_lock_files_and_other_environments(self, scratch):
         cache = Cache(scratch, provider=WITH_CHECKOUTS[-1])
         cache.upstream.git("branch", "dev")
         cache.upstream.git("tag", "dev/one")
@@ -405,7 +417,7 @@ class TestDeath:
         assert not stray.exists()
         assert (inner / "data.sls").exists()
 
-    def test_a_checkout_that_a_signal_unwinds_is_mended(self, remote):
+    def test_a_checkout_that_a_signal_interrupts_is_restored(self, remote):
         data = Path(remote.checkout(), "data.sls")
         with contextlib.suppress(SystemExit), remote.gen_lock("checkout"):
             data.write_text("half")
@@ -413,7 +425,7 @@ class TestDeath:
         remote.checkout()
         assert data.read_text() == "version: 1\n"
 
-    def test_salts_cleanup_on_sigterm_leaves_the_sign_of_a_death(self, scratch):
+    def test_salts_cleanup_on_sigterm_does_not_prevent_recovery(self, scratch):
         cache = Cache(scratch, "gitfs")
         remote = cache.remote()
         remote.fetch()
@@ -441,7 +453,7 @@ class TestLocksOfOthers:
 
     @pytest.mark.parametrize("lock_type", ["checkout", "mountpoint"])
     def test_stock_removes_the_update_lock_in_place_of_a_dead_one(self, cache, remote, lock_type):
-        """A limit that the docs state, with its remedy."""
+        """docs/git-locks.md states this limit and its remedy."""
         stock = cache.remote(hotpath=False, git_pillar_global_lock=False)
         with holder(remote, lock_type) as child:
             child.kill()
@@ -468,7 +480,7 @@ class TestLocksOfOthers:
         assert is_free(remote)
 
     @pytest.mark.parametrize("mark", ["", "hotpath-lock 1 held\n"])
-    def test_another_machines_lock_stands_under_a_global_lock(self, cache, remote, run, mark):
+    def test_another_machines_lock_is_respected_under_a_global_lock(self, cache, remote, run, mark):
         lock_file(remote).write_text(f"{NO_PID}\nanother\n{mark}")
         assert run(salt.runners.git_pillar, "update") == {remote.id: False}
         assert not is_free(remote)
@@ -488,7 +500,7 @@ class TestLocksOfOthers:
 
         assert Child(take_as_a_plain_user).wait() == 0
 
-    def test_a_folder_in_its_place_is_reported_and_can_be_cleared(self, cache, remote):
+    def test_a_folder_at_the_locks_path_is_reported_and_can_be_cleared(self, cache, remote):
         lock_file(remote).mkdir()
         with pytest.raises(GitLockError, match="Is a directory") as caught, remote.gen_lock():
             pass
@@ -545,15 +557,15 @@ class TestForksAndThreads:
         turns, overlaps = FORK.RawArray("i", 3), FORK.RawValue("i")
         ours, stock, elsewhere = range(3)
         remotes = [remote, cache.stock_remote(), cache.remote()]
-        remotes[elsewhere].mach_id = "another"  # Only its own successor takes over from it.
+        remotes[elsewhere].mach_id = "another"  # Only this kind takes over its own locks.
 
         def take_turns(kind):
-            me = threading.get_native_id()
+            thread_id = threading.get_native_id()
             while True:
                 with contextlib.suppress(GitLockError), remotes[kind].gen_lock():
-                    inside.value = me
+                    inside.value = thread_id
                     time.sleep(0.01)
-                    overlaps.value += inside.value != me
+                    overlaps.value += inside.value != thread_id
                     turns[kind] += 1
                 time.sleep(0.02)
 
@@ -563,9 +575,10 @@ class TestForksAndThreads:
                 threading.Thread(target=take_turns, args=[kind]).start()
             take_turns(kind)
 
-        chance = random.Random(1)
-        # The dead are reaped at the end. Till then stock takes them for alive, and leaves their
-        # locks to us: its own way of reclaiming can remove a living holder's file.
+        rng = random.Random(1)
+        # Killed contenders stay zombies until the end, so stock considers them alive and leaves
+        # their locks to us. Stock's own reclaiming can remove a live holder's file, which would
+        # fail the test.
         with contextlib.ExitStack() as stack:
 
             def start(kind):
@@ -573,13 +586,13 @@ class TestForksAndThreads:
 
             contenders = [start(kind) for kind in (ours, ours, ours, stock, stock, elsewhere)]
             for _ in range(25):
-                goal = sum(turns) + chance.randint(1, 4)
+                goal = sum(turns) + rng.randint(1, 4)
                 wait_for(lambda goal=goal: sum(turns) >= goal, "progress", interval=0.005)
-                holding = [it for it in contenders if it[1] == inside.value]
-                death = chance.choice([*holding * 6, *contenders])
-                os.kill(death[1], signal.SIGKILL)
-                contenders.remove(death)
-                contenders.append(start(death[0]))
+                holding = [(kind, pid) for kind, pid in contenders if pid == inside.value]
+                kind, pid = rng.choice([*holding * 6, *contenders])
+                os.kill(pid, signal.SIGKILL)
+                contenders.remove((kind, pid))
+                contenders.append(start(kind))
             wait_for(lambda: min(turns) > 0, "each kind to have had a turn")
         assert overlaps.value == 0
 
@@ -594,7 +607,7 @@ class TestOperators:
         cache.open().clear_lock()
         assert is_free(cache.remote())
 
-    def test_the_output_is_stocks(self, cache):
+    def test_the_output_matches_stock(self, cache):
         def transcript(pillar):
             return [step() for step in (pillar.lock,) * 2 + (pillar.clear_lock,) * 2]
 
@@ -620,12 +633,12 @@ class TestOperators:
             assert run(salt.runners.git_pillar, "update") == {remote.id: False}
             assert lock_file(remote).exists() == hotpath
 
-    def test_a_process_that_cannot_look_at_a_lock_does_not_clear_it(self, remote):
+    def test_a_process_that_cannot_open_a_lock_does_not_clear_it(self, remote):
         def clear_with_no_descriptors():
             resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
             assert remote.clear_lock() == ([], [])
 
-        assert is_free(remote)  # Imports what it needs.
+        assert is_free(remote)  # Loads the modules while descriptors are available.
         with holder(remote):
             assert Child(clear_with_no_descriptors).wait() == 0
             assert lock_file(remote).exists()

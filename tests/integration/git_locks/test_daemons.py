@@ -30,7 +30,7 @@ def test_a_manual_lock_outlives_the_runner_that_set_it_and_a_masters_start(scrat
         gitfs_remotes=cache.remotes,
         gitfs_provider="pygit2",
     )
-    (scratch / "cache" / "proc").mkdir(parents=True)  # As a master that has run leaves it.
+    (scratch / "cache" / "proc").mkdir(parents=True)  # A master's first start creates this.
     (message,) = master.run("fileserver.lock")["locked"]
     assert message.startswith(f"Set update lock for gitfs remote '{cache.upstream.url}'")
     with master:
@@ -57,7 +57,8 @@ def test_a_masterless_call_recovers_from_a_dead_holder(scratch):
     assert not lock_file(remote).exists()
 
 
-#: Fetches through Salt's Python API, and prints what the lock file said meanwhile.
+#: Fetches through Salt's Python API. Prints whether a held lock file has our format, and whether
+#: the native module is loaded.
 PROGRAM = """
 import sys
 import salt.utils.gitfs
@@ -92,7 +93,7 @@ NO_NATIVE = "sys.modules['saltext.hotpath._native'] = None"
         pytest.param(True, NO_NATIVE, "False False", "native module", id="no native module"),
     ],
 )
-def test_stock_runs_unless_the_part_is_on_and_able(
+def test_stock_runs_unless_the_part_is_on_and_can_run(
     scratch, hotpath, before, marked_and_loaded, reason
 ):
     upstream = Repository(scratch / "upstream", {"a": "a"})

@@ -14,40 +14,42 @@ from salt.exceptions import GitLockError
 
 from saltext.hotpath._core import alerts, compat, redact
 from saltext.hotpath._git_locks import working_tree
-from saltext.hotpath._native import GitLock, GitLockHold, GitLockHolder
+from saltext.hotpath._native import GitLock, GitLockGuard, GitLockHolder
 
 log = logging.getLogger(__name__)
 
-#: Seconds to wait for a checkout in progress. Salt gives a checkout five in all.
-_CHECKOUT_PATIENCE = 2
+#: Seconds to wait for a checkout in progress. Salt allows five seconds for a whole checkout.
+_CHECKOUT_WAIT_TIMEOUT = 2
 
-Cleared = tuple[list[str], list[str]]
+#: What Salt's ``clear_lock`` returns: the messages of success, and those of failure.
+ClearResult = tuple[list[str], list[str]]
 
 
 class RemoteLock:
-    """One lock of one remote, as the calling thread sees it."""
+    """One lock (update, checkout or mountpoint) of one remote, as used by the calling thread."""
 
     def __init__(self, provider: Any, lock_type: str) -> None:
         self._provider = provider
         self._type = lock_type
         self.path: str = provider._get_lock_file(lock_type)
-        # Salt takes and releases a lock in separate calls, so the provider keeps the holds.
-        self._holds: dict[tuple[int, str], GitLockHold]
-        self._holds = vars(provider).setdefault("_hotpath_holds", {})
+        # Salt takes and releases a lock in separate calls, so the guards are stored on the
+        # provider.
+        self._guards: dict[tuple[int, str], GitLockGuard]
+        self._guards = vars(provider).setdefault("_hotpath_guards", {})
         self._key = (threading.get_ident(), lock_type)
 
     def __str__(self) -> str:
         remote = f"{self._provider.role} remote {self._remote!r}"
-        return f"{self._type} lock of {remote} ({self.shown_path})"
+        return f"{self._type} lock of {remote} ({self.redacted_path})"
 
     @property
-    def shown_path(self) -> str:
+    def redacted_path(self) -> str:
         return self._redact_path(self.path)
 
     def _redact_path(self, path: object) -> str:
-        # Salt names a winrepo remote's folder after the end of its URL, with any query.
-        is_revealing = self._provider.role == "winrepo"
-        return self._redact(path) if is_revealing else str(path)
+        # Salt names a winrepo remote's folder after the end of its URL, including any query string.
+        may_hold_secret = self._provider.role == "winrepo"
+        return self._redact(path) if may_hold_secret else str(path)
 
     def _redact(self, message: object) -> str:
         return redact.provider_text(str(message), self._provider)
@@ -58,46 +60,47 @@ class RemoteLock:
 
     def take(self) -> str:
         """Take the lock and return stock's message, or raise `FileExistsError`."""
-        outcome = self._native().acquire()
+        outcome = self._native_lock().acquire()
         if isinstance(outcome, GitLockHolder):
-            self._report_busy(outcome)
+            self._log_busy(outcome)
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.path)
         try:
             self._recover(outcome)
         except BaseException:
             outcome.abandon()
             raise
-        self._holds[self._key] = outcome
+        self._guards[self._key] = outcome
         log.debug("Took the %s", self)
         return compat.git_lock_set_message(self._provider, self._type)
 
-    def failure(self, error: OSError) -> Exception:
-        """Log `error`, and return it in the form that Salt's callers handle."""
+    def log_and_wrap(self, error: OSError) -> Exception:
+        """Log `error`, and return it as the `GitLockError` that Salt's callers handle."""
         message = f"Cannot take the {self}: {self._redact_path(error.strerror)}"
         log.error("%s", message)
-        failure: Exception = GitLockError(error.errno, message)
-        return failure
+        wrapped: Exception = GitLockError(error.errno, message)
+        return wrapped
 
     def make_manual(self) -> None:
-        if hold := self._holds.pop(self._key, None):
-            hold.make_manual()
+        if guard := self._guards.pop(self._key, None):
+            guard.make_manual()
 
     @contextlib.contextmanager
-    def noticing_interruption(self) -> Iterator[None]:
-        """Leave the sign of a death if the work in the block is cut short, though we live on."""
+    def abandoning_if_interrupted(self) -> Iterator[None]:
+        """Abandon the lock if the block is interrupted, so that the next holder does a recovery."""
         was_index_locked = self._is_index_locked()
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
-            # On its way out Python may kill git, which then leaves its lock files behind.
-            self.interrupt()
+            # While it unwinds, `subprocess` may kill git, which then leaves its lock files behind.
+            self.abandon()
             raise
         except Exception:
-            # Git may have stopped halfway. But in winrepo it may also have refused to overwrite
-            # an operator's edits, so there only the lock file of a killed git counts.
+            # A failed checkout may have written half of the files. In winrepo, though, git may just
+            # have refused to overwrite an operator's edits, and a recovery would discard them. So
+            # there only a new index.lock, the sign of a killed git, counts as an interruption.
             was_killed = self._is_index_locked() and not was_index_locked
             if self._type == "checkout" and (was_killed or self._provider.role != "winrepo"):
-                self.interrupt()
+                self.abandon()
             raise
 
     def _is_index_locked(self) -> bool:
@@ -105,25 +108,27 @@ class RemoteLock:
         is_checkout = self._type == "checkout" and git_dir is not None
         return is_checkout and os.path.exists(f"{git_dir}/index.lock")
 
-    def interrupt(self) -> None:
-        """Let go as a dying holder would, because the work has been cut short."""
-        if hold := self._holds.get(self._key):
-            hold.abandon()
-            # Salt's `clear` comes next, and tidies up after a hold that it does not know. The
-            # working tree is left to the next holder, since our git may still be writing to it.
+    def abandon(self) -> None:
+        """Release the kernel lock but leave the file, as a crash would."""
+        if guard := self._guards.get(self._key):
+            guard.abandon()
+            # Salt calls `clear` next. Without a guard, that sees a dead holder's file and recovers
+            # at once. A checkout keeps its guard, which leaves the recovery to the next holder,
+            # because our git may still be writing to the working tree.
             if self._type != "checkout":
-                del self._holds[self._key]
+                del self._guards[self._key]
 
-    def clear(self, *, force: bool) -> Cleared:
-        """Remove the lock. Without `force`, one that someone else may be using stays."""
-        if self._key in self._holds and not force:
+    def clear(self, *, force: bool) -> ClearResult:
+        """Remove the lock. Without `force`, leave a lock that someone else may be holding."""
+        if self._key in self._guards and not force:
             return self._release()
         try:
-            holder = self._native().holder()
+            holder = self._native_lock().holder()
             if holder is None:
                 return [], []
             if holder.state == "dead":
-                # Only its file tells that the repository needs tidying.
+                # The file is the only sign that the repository needs a recovery, so take the lock,
+                # which does the recovery, before removing the file.
                 self.take()
                 return self._release()
         except FileExistsError:
@@ -136,20 +141,24 @@ class RemoteLock:
             log.warning("Clearing the %s on request, though %s", self, holder)
         return self._remove_file()
 
-    def see_finished(self) -> None:
-        """Give a holder a moment to finish, and recover if it or an earlier one has died."""
-        if self._key in self._holds:
+    def wait_or_recover(self) -> None:
+        """Wait briefly for the current holder, and recover if it or an earlier holder has died."""
+        if self._key in self._guards:
             return
-        lock = self._native()
-        # Salt meets and reports the same obstacle, if it turns out to need the lock.
+        lock = self._native_lock()
+        # If Salt turns out to need the lock, it will get the same error and report it.
         with contextlib.suppress(GitLockError, OSError):
             holder = lock.holder()
-            is_due = lock.is_untidy() if holder is None else holder.state != "elsewhere"
-            if is_due:
-                with self._provider.gen_lock(self._type, _CHECKOUT_PATIENCE, poll_interval=0.05):
+            should_acquire = (
+                lock.needs_recovery() if holder is None else holder.state != "elsewhere"
+            )
+            if should_acquire:
+                with self._provider.gen_lock(
+                    self._type, _CHECKOUT_WAIT_TIMEOUT, poll_interval=0.05
+                ):
                     pass
 
-    def _native(self) -> GitLock:
+    def _native_lock(self) -> GitLock:
         provider = self._provider
         return GitLock(
             self.path,
@@ -159,39 +168,46 @@ class RemoteLock:
             git_dir=getattr(provider, "gitdir", None),
         )
 
-    def _release(self) -> Cleared:
-        hold = self._holds.pop(self._key)
+    def _release(self) -> ClearResult:
+        guard = self._guards.pop(self._key)
         try:
-            return self._remove_file() if hold.is_held() else ([], [])
+            return self._remove_file() if guard.is_held() else ([], [])
         finally:
-            hold.release()
+            guard.release()
 
-    def _remove_file(self) -> Cleared:
-        """Stock's own step, for the sake of its output. It takes no semaphore."""
-        cleared: Cleared = self._provider._clear_lock(self._type)
+    def _remove_file(self) -> ClearResult:
+        """Remove the file with stock's method, to get stock's messages. It takes no semaphore."""
+        cleared: ClearResult = self._provider._clear_lock(self._type)
         return cleared
 
-    def _report_busy(self, holder: GitLockHolder) -> None:
-        # An update is skipped. For the other locks Salt keeps asking, many times a second.
+    def _log_busy(self, holder: GitLockHolder) -> None:
+        # A busy update lock means a skipped update, so always warn. Salt retries the other locks
+        # many times a second, so warn only once for each holder.
         reported = vars(self._provider).setdefault("_hotpath_reported", {})
-        is_news = self._type == "update" or reported.get(self._type) != holder.pid
+        should_warn = self._type == "update" or reported.get(self._type) != holder.pid
         reported[self._type] = holder.pid
-        log.log(logging.WARNING if is_news else logging.DEBUG, "The %s is taken: %s", self, holder)
+        log.log(
+            logging.WARNING if should_warn else logging.DEBUG, "The %s is taken: %s", self, holder
+        )
 
-    def _recover(self, hold: GitLockHold) -> None:
-        if hold.predecessor:
-            log.warning("Recovered the %s: %s", self, hold.predecessor)
+    def _recover(self, guard: GitLockGuard) -> None:
+        """Report what the acquisition cleaned up, and restore a half-written working tree."""
+        if guard.predecessor:
+            log.warning("Recovered the %s: %s", self, guard.predecessor)
             lock = {"role": self._provider.role, "remote": self._remote, "type": self._type}
-            dead = {"pid": hold.predecessor.pid, "age": hold.predecessor.age}
-            data = {**lock, "path": self.shown_path, **dead}
+            dead = {"pid": guard.predecessor.pid, "age": guard.predecessor.age}
+            data = {**lock, "path": self.redacted_path, **dead}
             alerts.fire(self._provider.opts, "git/lock/recovered", self.path, data)
-        if hold.removed:
-            names = [self._redact_path(path) for path in hold.removed]
-            log.warning("Removed what an interrupted git left under the %s: %s", self, names)
-        for path, pid in hold.kept:
+        if guard.removed_git_locks:
+            names = [self._redact_path(path) for path in guard.removed_git_locks]
+            log.warning("Removed an interrupted git's lock files under the %s: %s", self, names)
+        for path, pid in guard.kept_git_locks:
             name = self._redact_path(path)
             log.warning("Kept %s under the %s: git process %d may own it", name, self, pid)
-        if self._type == "checkout" and (hold.predecessor or hold.removed or hold.resumed):
+        was_interrupted = (
+            guard.predecessor or guard.removed_git_locks or guard.finished_deferred_recovery
+        )
+        if self._type == "checkout" and was_interrupted:
             try:
                 working_tree.restore(self._provider)
             except Exception as error:

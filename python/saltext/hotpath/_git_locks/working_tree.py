@@ -1,4 +1,7 @@
-"""Mends a working tree whose checkout was cut short. Git will not check out over half of one."""
+"""Restores a working tree after an interrupted checkout.
+
+Git refuses to check out over the modified and untracked files that half a checkout leaves.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,41 @@ import re
 from pathlib import Path
 from typing import Any
 
-#: What Salt and our locks keep in the folder that gitcli also uses as its working tree.
-_BOOKKEEPING = (
+#: The files that Salt and our locks keep in the folder that is also gitcli's working tree.
+_BOOKKEEPING_FILES = (
     "fetch_request",
-    *(f"{lock}.{end}" for lock in ("update", "checkout", "mountpoint") for end in ("lk", "untidy")),
+    *(
+        f"{lock}.{suffix}"
+        for lock in ("update", "checkout", "mountpoint")
+        for suffix in ("lk", "untidy")
+    ),
 )
 
 
 def restore(provider: Any) -> None:
-    """Make the files match HEAD again.
+    """Make the working tree match HEAD again.
 
-    The files that the checkout added are untracked. In a cache all such files can go. But winrepo's
-    folders are the operator's, who may keep installers there. So there we stage the checkout's
-    target, which makes a reset remove its files and no others.
+    The files that the interrupted checkout added are untracked. In a cache, all untracked files can
+    be deleted. But an operator may keep installers in winrepo's folders. So there the checkout's
+    target is read into the index first, and a hard reset then removes only the target's files.
     """
     is_cache = provider.role != "winrepo"
     if provider.provider == "gitpython":
-        _with_gitpython(provider, is_cache)
+        _restore_with_gitpython(provider, is_cache)
     elif provider.provider == "pygit2":
-        _with_pygit2(provider, is_cache)
+        _restore_with_pygit2(provider, is_cache)
     elif getattr(provider, "checks_out_to_working_dir", False):
-        _with_gitcli(provider, is_cache)
+        _restore_with_gitcli(provider, is_cache)
 
 
 def _targets(provider: Any) -> list[str]:
-    """Return the revisions of which a checkout takes the first that exists."""
+    """Return the revisions that a checkout tries, in order, until one exists."""
     names = filter(None, [provider.get_checkout_target(), getattr(provider, "fallback", None)])
     prefixes = ("refs/remotes/origin/", "refs/tags/", "")
     return [f"{prefix}{name}" for name in names for prefix in prefixes]
 
 
-def _with_gitpython(provider: Any, is_cache: bool) -> None:
+def _restore_with_gitpython(provider: Any, is_cache: bool) -> None:
     from salt.utils.gitfs import git as gitpython
 
     git = provider.repo.git
@@ -51,7 +58,7 @@ def _with_gitpython(provider: Any, is_cache: bool) -> None:
         git.clean("-d", "-x", "--force")
 
 
-def _with_pygit2(provider: Any, is_cache: bool) -> None:
+def _restore_with_pygit2(provider: Any, is_cache: bool) -> None:
     from salt.utils.gitfs import pygit2
 
     repo, strategy = provider.repo, pygit2.GIT_CHECKOUT_FORCE
@@ -67,11 +74,11 @@ def _with_pygit2(provider: Any, is_cache: bool) -> None:
     repo.checkout_tree(tree, strategy=strategy)
 
 
-def _with_gitcli(provider: Any, is_cache: bool) -> None:
+def _restore_with_gitcli(provider: Any, is_cache: bool) -> None:
     def git(*arguments: str) -> None:
-        done = provider._run_git(["--work-tree", provider.get_salt_working_dir(), *arguments])
-        if done.returncode != 0:
-            raise ChildProcessError(done.stderr.decode(errors="replace").strip())
+        result = provider._run_git(["--work-tree", provider.get_salt_working_dir(), *arguments])
+        if result.returncode != 0:
+            raise ChildProcessError(result.stderr.decode(errors="replace").strip())
 
     if not is_cache:
         for target in _targets(provider):
@@ -80,12 +87,15 @@ def _with_gitcli(provider: Any, is_cache: bool) -> None:
                 break
     git("reset", "--hard")
     if is_cache:
-        kept = [*_BOOKKEEPING, *_nested_checkouts(Path(provider.gitdir))]
+        kept = [*_BOOKKEEPING_FILES, *_nested_checkouts(Path(provider.gitdir))]
         patterns = (re.sub(r"([][*?\\ ])", r"\\\1", name) for name in kept)
-        git("clean", "-d", "-x", "--force", *(f"--exclude=/{it}" for it in patterns))
+        git("clean", "-d", "-x", "--force", *(f"--exclude=/{pattern}" for pattern in patterns))
 
 
 def _nested_checkouts(git_dir: Path) -> list[str]:
-    """With ``__env__``, the repository and the files of ``a/b`` lie inside those of ``a``."""
+    """Return the folders of other saltenvs that lie inside this saltenv's working tree.
+
+    With ``__env__``, the repository and the files of ``a/b`` are inside those of ``a``.
+    """
     folders = (head.parent for head in git_dir.glob("*/**/HEAD"))
-    return [str(it.relative_to(git_dir)) for it in folders if (it / "objects").is_dir()]
+    return [str(path.relative_to(git_dir)) for path in folders if (path / "objects").is_dir()]

@@ -1,35 +1,36 @@
-//! What a lock file says.
+//! The text format of a lock file.
 //!
 //! Stock Salt writes a pid and, in later releases, a machine id on a second line. It reads no
-//! further, so our mark is the third: `hotpath-lock 1 held`, or `hotpath-lock 1 manual <pid>`.
+//! further, so we add a third line: `hotpath-lock 1 held`, or `hotpath-lock 1 manual <pid>`.
 
 use std::fmt;
 
-/// The name and version of the format. A file of another version is read as stock's.
-const MARK: &str = "hotpath-lock 1";
+/// The name and version of the format. A file with another version is treated as stock Salt's.
+const FORMAT_TAG: &str = "hotpath-lock 1";
 
-/// The first line of a manual lock. Stock Salt removes no lock whose pid is running.
-const ALWAYS_RUNNING: u32 = 1;
+/// The pid on the first line of a manual lock. Pid 1 always runs, so stock Salt never reclaims the
+/// lock.
+const INIT_PID: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Only its pid tells whether its holder lives.
+    /// Written by stock Salt. Only the pid tells whether the holder is alive.
     Stock,
-    /// Its holder has a kernel lock on it.
+    /// Written by us. The holder has a kernel lock on the file for as long as it lives.
     Held,
-    /// It has no holder, and stands until it is removed.
+    /// Set by an operator. No process holds the lock, and it stays until the file is removed.
     Manual,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
+pub struct LockContent {
     pub kind: Kind,
     pub pid: Option<u32>,
-    /// Empty if the file names none.
+    /// The machine id, or empty if the file has none.
     pub machine: String,
 }
 
-impl Record {
+impl LockContent {
     pub fn held(pid: u32, machine: &str) -> Self {
         Self {
             kind: Kind::Held,
@@ -38,13 +39,13 @@ impl Record {
         }
     }
 
-    /// Reads as much as makes sense: a crash can leave anything in a file.
+    /// Parses leniently and never fails, because a crash can leave any bytes in a file.
     pub fn parse(content: &[u8]) -> Self {
         let content = String::from_utf8_lossy(content);
         let mut lines = content.lines().map(str::trim);
         let mut line = || lines.next().unwrap_or("");
-        let (pid, machine, mark) = (line(), line(), line());
-        let words = mark.strip_prefix(MARK).unwrap_or("");
+        let (pid, machine, tag) = (line(), line(), line());
+        let words = tag.strip_prefix(FORMAT_TAG).unwrap_or("");
         let (kind, pid) = match words.strip_prefix(" manual ") {
             Some(setter) => (Kind::Manual, setter),
             None if words == " held" => (Kind::Held, pid),
@@ -58,13 +59,13 @@ impl Record {
     }
 }
 
-impl fmt::Display for Record {
+impl fmt::Display for LockContent {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (pid, machine) = (self.pid.unwrap_or(0), &self.machine);
         match self.kind {
             Kind::Stock => writeln!(out, "{pid}\n{machine}"),
-            Kind::Held => writeln!(out, "{pid}\n{machine}\n{MARK} held"),
-            Kind::Manual => writeln!(out, "{ALWAYS_RUNNING}\n{machine}\n{MARK} manual {pid}"),
+            Kind::Held => writeln!(out, "{pid}\n{machine}\n{FORMAT_TAG} held"),
+            Kind::Manual => writeln!(out, "{INIT_PID}\n{machine}\n{FORMAT_TAG} manual {pid}"),
         }
     }
 }
@@ -105,8 +106,12 @@ mod tests {
             ("-1", Kind::Stock, None, ""),
         ] {
             let machine = machine.to_owned();
-            let expected = Record { kind, pid, machine };
-            assert_eq!(Record::parse(content.as_bytes()), expected, "{content:?}");
+            let expected = LockContent { kind, pid, machine };
+            assert_eq!(
+                LockContent::parse(content.as_bytes()),
+                expected,
+                "{content:?}"
+            );
         }
     }
 
@@ -114,19 +119,19 @@ mod tests {
         #![proptest_config(crate::seeded(256))]
 
         #[test]
-        fn any_content_is_read_to_a_record_that_can_be_written(content: Vec<u8>) {
-            let record = Record::parse(&content);
-            prop_assert_eq!(Record::parse(record.to_string().as_bytes()), record);
+        fn any_bytes_parse_to_content_that_round_trips(content: Vec<u8>) {
+            let parsed = LockContent::parse(&content);
+            prop_assert_eq!(LockContent::parse(parsed.to_string().as_bytes()), parsed);
         }
 
         #[test]
-        fn ours_is_read_back_whatever_it_was_written_over(
+        fn our_content_round_trips_whatever_bytes_follow_it(
             pid in 1u32.., machine in "[0-9a-z_]{0,32}", manual: bool, tail: Vec<u8>,
         ) {
             let kind = if manual { Kind::Manual } else { Kind::Held };
-            let record = Record { kind, ..Record::held(pid, &machine) };
-            let content = [record.to_string().into_bytes(), tail].concat();
-            prop_assert_eq!(Record::parse(&content), record);
+            let ours = LockContent { kind, ..LockContent::held(pid, &machine) };
+            let content = [ours.to_string().into_bytes(), tail].concat();
+            prop_assert_eq!(LockContent::parse(&content), ours);
         }
     }
 }

@@ -1,4 +1,7 @@
-//! Reads msgpack a token at a time. Nothing is allocated, whatever lengths the input claims.
+//! A zero-copy pull parser for msgpack, which the codec and the broker share.
+//!
+//! It never allocates, whatever lengths the input claims, and it accepts strings that are not
+//! UTF-8. `docs/internals/codec.md` says why it is not a library.
 
 use rmp::Marker;
 
@@ -10,7 +13,7 @@ pub enum Token<'a> {
     Signed(i64),
     Unsigned(u64),
     Float(f64),
-    /// Salt puts any bytes in a string, so this need not be UTF-8.
+    /// Salt sends arbitrary bytes, such as ciphertext, as a string, so this need not be UTF-8.
     Str(&'a [u8]),
     Bin(&'a [u8]),
     Ext(i8, &'a [u8]),
@@ -83,7 +86,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Passes over one whole value, however deep, and returns its first token.
+    /// Skips one complete value without recursion, and returns its first token.
     pub fn skip(&mut self) -> Result<Token<'a>, Error> {
         let items = |token| match token {
             Token::Array(length) => length,
@@ -91,9 +94,9 @@ impl<'a> Reader<'a> {
             _ => 0,
         };
         let first = self.token()?;
-        let mut left = items(first);
-        while left > 0 {
-            left = (left - 1).saturating_add(items(self.token()?));
+        let mut remaining = items(first);
+        while remaining > 0 {
+            remaining = (remaining - 1).saturating_add(items(self.token()?));
         }
         Ok(first)
     }
@@ -110,12 +113,15 @@ impl<'a> Reader<'a> {
         Ok(*bytes)
     }
 
+    /// Reads a big-endian length of `N` bytes.
     #[inline]
     fn length<const N: usize>(&mut self) -> Result<usize, Error> {
         let bytes = self.array::<N>()?;
-        Ok((bytes.iter()).fold(0, |length, &byte| length << 8 | usize::from(byte)))
+        let push_byte = |length, byte| length << 8 | usize::from(byte);
+        Ok(bytes.into_iter().fold(0, push_byte))
     }
 
+    /// Reads a length of `N` bytes, and then that many bytes.
     #[inline]
     fn prefixed<const N: usize>(&mut self) -> Result<&'a [u8], Error> {
         let length = self.length::<N>()?;
@@ -137,7 +143,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nesting_needs_no_stack() {
+    fn deep_nesting_does_not_overflow_the_stack() {
         let mut deep = vec![0x91; 1_000_000];
         assert_eq!(Reader::new(&deep).skip(), Err(Error::Truncated));
         deep.push(0xc0);

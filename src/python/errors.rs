@@ -10,10 +10,10 @@ use crate::sys::panic::describe_panic;
 
 create_exception!(saltext.hotpath._native, InternalError, PyRuntimeError);
 
-/// Runs the body of a binding, turning a panic into `InternalError`.
+/// Runs the body of a binding, and turns a panic into `InternalError`.
 ///
-/// `PyO3`'s own `PanicException` is a `BaseException`: it would pass Salt's handlers and end the
-/// daemon.
+/// `PyO3`'s own `PanicException` is a `BaseException`, which Salt's `except Exception` handlers
+/// would miss, so the daemon would exit.
 pub fn guarded<T>(body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|panic| Err(InternalError::new_err(describe_panic(&*panic))))

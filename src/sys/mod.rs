@@ -1,10 +1,11 @@
-//! What the parts share of the operating system and the C libraries.
+//! The code that the parts share for dealing with the operating system and the C libraries.
 //!
-//! - [`fork`] keeps what a process holds out of its forked children.
-//! - [`thread`] starts native threads.
+//! - [`fork`] keeps a process's descriptors, locks and state out of its forked children.
+//! - [`thread`] starts native threads with all signals blocked.
 //! - [`tcp_info`] reads a TCP connection's progress from the kernel.
-//! - [`owner`] has root write into another user's folder as that user.
-//! - [`panic`] describes a caught panic, and [`versions`] names the linked C libraries.
+//! - [`owner`] lets root write into another user's folder as that user.
+//! - [`panic`](mod@panic) describes a caught panic.
+//! - [`versions`] reports the versions of the linked C libraries.
 
 pub mod fork;
 pub mod owner;

@@ -1,7 +1,8 @@
-//! Lets root write into another user's folder without leaving files that the user cannot use.
+//! Lets root write into another user's folder as that user, with setfsuid(2).
 //!
-//! A packaged master runs as the user `salt`, but `salt-ssh` and Salt's Python API stay root, and
-//! they update the master's git cache too.
+//! A packaged master runs as the user `salt`, but `salt-ssh` and Salt's Python API run as root and
+//! update the master's git cache too. Files that they created as root would be unusable for the
+//! master.
 #![allow(unsafe_code)]
 
 use std::os::unix::fs::MetadataExt;
@@ -28,18 +29,18 @@ impl Owner {
             return Self::Current;
         }
         match folder.ancestors().find_map(|path| fs::metadata(path).ok()) {
-            Some(found) if found.uid() != 0 => Self::Other {
-                uid: found.uid(),
-                gid: found.gid(),
+            Some(metadata) if metadata.uid() != 0 => Self::Other {
+                uid: metadata.uid(),
+                gid: metadata.gid(),
             },
             _ => Self::Current,
         }
     }
 
-    /// Runs `body` so that it, and each thread that it starts, writes files as this owner.
+    /// Runs `body` so that it, and each thread that it starts, creates files as this owner.
     ///
-    /// Another user's identity is taken on in a short-lived thread, so Python's threads never have
-    /// it and there is nothing to restore.
+    /// For another user, `body` runs in a short-lived thread with that user's filesystem ids. So
+    /// Python's threads never change identity, and nothing needs to be restored.
     pub fn run<T: Send>(self, body: impl FnOnce() -> T + Send) -> io::Result<T> {
         let Self::Other { uid, gid } = self else {
             return Ok(body());
@@ -47,7 +48,9 @@ impl Owner {
         thread::scope(|scope| {
             let as_owner = || switch_thread_to(uid, gid).map(|()| body());
             let thread = thread::Builder::new().spawn_scoped(scope, as_owner)?;
-            thread.join().unwrap_or_else(|it| panic::resume_unwind(it))
+            thread
+                .join()
+                .unwrap_or_else(|payload| panic::resume_unwind(payload))
         })
     }
 }
@@ -58,8 +61,9 @@ fn switch_thread_to(uid: u32, gid: u32) -> io::Result<()> {
         libc::setfsgid(gid);
         libc::setfsuid(uid);
     }
-    // The switch drops root's rights over files. Reading is restored, for root's SSH keys and local
-    // repositories. Writing is not, or a link planted by the owner could redirect root's writes.
+    // Changing the filesystem uid drops root's file capabilities. Restore the one for reading,
+    // which root's SSH keys and local repositories need. Do not restore writing: a symlink planted
+    // by the folder's owner could then redirect root's writes.
     let mut sets = capabilities(None)?;
     sets.effective |= sets.permitted & CapabilitySet::DAC_READ_SEARCH;
     set_capabilities(None, sets)?;

@@ -1,4 +1,4 @@
-//! Native threads.
+//! Starts native threads with all signals blocked.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -6,7 +6,8 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::thread::{Builder, JoinHandle};
 
-/// Starts a named thread that takes no signals, so that they interrupt Python's threads instead.
+/// Starts a named thread with all signals blocked, so that the kernel delivers each signal to one
+/// of Python's threads and interrupts its blocking call.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,

@@ -10,7 +10,7 @@ unsafe extern "C" {
     fn libssh2_version(required: c_int) -> *const c_char;
 }
 
-/// Each library's name and the version that it reports. None is initialised by asking.
+/// Each library's name and the version that it reports. This initialises none of the libraries.
 pub fn versions() -> [(&'static str, String); 4] {
     let (major, minor, patch) = git2::Version::get().libgit2_version();
     let libgit2 = format!("{major}.{minor}.{patch}");

@@ -1,4 +1,4 @@
-"""The codec against the stock functions of the Salt that runs the tests."""
+"""Differential tests of the codec against the stock functions of the Salt under test."""
 
 import collections
 import datetime
@@ -64,7 +64,7 @@ def common_scalar(rng):
     )()
 
 
-def odd_value(rng):
+def rare_value(rng):
     return rng.choice(
         [
             "\udc80",
@@ -86,13 +86,15 @@ def odd_value(rng):
     )
 
 
-def value(rng, oddness, depth=0):
-    if rng.random() < oddness:
-        return odd_value(rng)
+def random_value(rng, rare_rate, depth=0):
+    if rng.random() < rare_rate:
+        return rare_value(rng)
     if depth > 3 or rng.random() < 0.25 * depth + 0.1:
         return common_scalar(rng)
-    items = [value(rng, oddness, depth + 1) for _ in range(rng.choice([0, 1, 2, 3, 3, 15, 16]))]
-    keys = [common_scalar(rng) if rng.random() > oddness else (1, 2) for _ in items]
+    items = [
+        random_value(rng, rare_rate, depth + 1) for _ in range(rng.choice([0, 1, 2, 3, 3, 15, 16]))
+    ]
+    keys = [common_scalar(rng) if rng.random() > rare_rate else (1, 2) for _ in items]
     kind = rng.choice([list, tuple, set, dict, dict, collections.OrderedDict])
     if kind in (list, tuple, set):
         return kind(keys if kind is set else items)
@@ -102,18 +104,20 @@ def value(rng, oddness, depth=0):
     return mapping
 
 
-def exactly(thing):
-    """Describe `thing` so that types, order and the bits of floats all count."""
-    if isinstance(thing, dict):
-        return type(thing), [(exactly(key), exactly(item)) for key, item in thing.items()]
-    if isinstance(thing, list):
-        return type(thing), [exactly(item) for item in thing]
-    return type(thing), struct.pack("d", thing) if isinstance(thing, float) else repr(thing)
+def describe_exactly(obj):
+    """Describe `obj` so that a comparison also covers types, order and the bits of floats."""
+    if isinstance(obj, dict):
+        return type(obj), [
+            (describe_exactly(key), describe_exactly(item)) for key, item in obj.items()
+        ]
+    if isinstance(obj, list):
+        return type(obj), [describe_exactly(item) for item in obj]
+    return type(obj), struct.pack("d", obj) if isinstance(obj, float) else repr(obj)
 
 
 def outcome(function, *arguments, **keywords):
     try:
-        return exactly(function(*arguments, **keywords))
+        return describe_exactly(function(*arguments, **keywords))
     except Exception as error:
         return "raised", type(error), str(error)
 
@@ -123,59 +127,59 @@ def assert_loads_as_stock(message):
         assert outcome(loads, message, *arguments) == outcome(stock_loads, message, *arguments)
 
 
-@pytest.mark.parametrize("oddness", [0, 0.03])
-def test_random_values_give_stock_bytes_and_objects(oddness):
+@pytest.mark.parametrize("rare_rate", [0, 0.03])
+def test_random_values_give_stock_bytes_and_objects(rare_rate):
     for seed, use_bin_type in itertools.product(range(300), [False, True]):
-        thing = value(random.Random(seed), oddness)
-        ours = outcome(dumps, thing, use_bin_type=use_bin_type)
-        assert ours == outcome(stock_dumps, thing, use_bin_type=use_bin_type), seed
+        obj = random_value(random.Random(seed), rare_rate)
+        ours = outcome(dumps, obj, use_bin_type=use_bin_type)
+        assert ours == outcome(stock_dumps, obj, use_bin_type=use_bin_type), seed
         if ours[0] != "raised":
-            message = stock_dumps(thing, use_bin_type)
+            message = stock_dumps(obj, use_bin_type)
             assert_loads_as_stock(message)
-        if not oddness:
-            assert _native.encode_payload(thing, use_bin_type) == message
+        if not rare_rate:
+            assert _native.encode_payload(obj, use_bin_type) == message
             assert _native.decode_payload(message, False, False, None) is not NotImplemented
 
 
-def test_damaged_messages_fare_as_in_stock():
+def test_damaged_messages_match_stock():
     rng = random.Random(1)
     for _ in range(3000):
-        message = bytearray(stock_dumps(value(rng, 0, depth=2), rng.random() < 0.5)[:300])
+        message = bytearray(stock_dumps(random_value(rng, 0, depth=2), rng.random() < 0.5)[:300])
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(message) + 1)
             message[at : at + rng.randint(0, 2)] = rng.randbytes(rng.randint(0, 2))
         assert_loads_as_stock(bytes(message))
 
 
-def test_every_marker_fares_as_in_stock():
+def test_every_marker_matches_stock():
     for marker, tail in itertools.product(range(256), [b"", b"\0", b"\1\1a", bytes(4), bytes(8)]):
         assert_loads_as_stock(bytes([marker]) + tail)
 
 
 @pytest.mark.parametrize("length", [65535, 65536])
 def test_long_values(length):
-    for thing in ["a" * length, b"\xff" * length, [0] * length, dict.fromkeys(range(length))]:
+    for obj in ["a" * length, b"\xff" * length, [0] * length, dict.fromkeys(range(length))]:
         for use_bin_type in (False, True):
-            message = dumps(thing, use_bin_type)
-            assert message == stock_dumps(thing, use_bin_type)
-            assert loads(message) == thing
+            message = dumps(obj, use_bin_type)
+            assert message == stock_dumps(obj, use_bin_type)
+            assert loads(message) == obj
 
 
 @pytest.mark.parametrize("depth", [127, 128, 129, 130, 600, 5000])
-def test_deep_values_fare_as_in_stock(depth):
+def test_deep_values_match_stock(depth):
     def result(function, argument):
         try:
-            thing, levels = function(argument), 0
+            obj, levels = function(argument), 0
         except Exception as error:
             return type(error)
-        while isinstance(thing, list):
-            thing, levels = thing[0], levels + 1
-        return thing, levels
+        while isinstance(obj, list):
+            obj, levels = obj[0], levels + 1
+        return obj, levels
 
-    thing = None
+    obj = None
     for _ in range(depth):
-        thing = [thing]
-    assert result(dumps, thing) == result(stock_dumps, thing)
+        obj = [obj]
+    assert result(dumps, obj) == result(stock_dumps, obj)
     message = b"\x91" * depth + b"\xc0"
     assert result(loads, message) == result(stock_loads, message)
 
@@ -188,12 +192,12 @@ def test_a_cycle_becomes_salts_marker():
 
 def test_a_dictionary_that_changes_while_it_is_written_is_left_to_stock():
     def growing():
-        class Meddler(dict):
+        class MutatingDict(dict):
             def items(self):
                 outer[len(outer)] = 0
                 return super().items()
 
-        outer = {"meddler": Meddler(), "other": 1}
+        outer = {"mutating": MutatingDict(), "other": 1}
         return outer
 
     assert _native.encode_payload(growing(), False) is NotImplemented
@@ -201,7 +205,7 @@ def test_a_dictionary_that_changes_while_it_is_written_is_left_to_stock():
 
 def test_a_set_that_changes_while_it_is_written_gives_stock_bytes():
     def growing():
-        class Meddler(dict):
+        class MutatingDict(dict):
             def __hash__(self):
                 return 0
 
@@ -209,16 +213,16 @@ def test_a_set_that_changes_while_it_is_written_gives_stock_bytes():
                 outer.add(3)
                 return super().items()
 
-        outer = {Meddler(), 1, 2}
+        outer = {MutatingDict(), 1, 2}
         return outer
 
     assert dumps(growing()) == stock_dumps(growing())
 
 
-def test_odd_arguments_fare_as_in_stock():
+def test_unusual_arguments_match_stock():
     message = stock_dumps({"key": "x" * 20})
-    for thing in [bytearray(message), memoryview(message), "text", None, 5]:
-        assert outcome(loads, thing) == outcome(stock_loads, thing)
+    for obj in [bytearray(message), memoryview(message), "text", None, 5]:
+        assert outcome(loads, obj) == outcome(stock_loads, obj)
     for arguments, keywords in [
         ((), {"max_size": 5}),
         ((), {"max_size": 0}),
@@ -243,11 +247,11 @@ def test_salts_limits_apply():
 
 @pytest.mark.parametrize("limit", ["max_str_len", "max_bin_len", "max_array_len", "max_map_len"])
 def test_each_limit_is_enforced(limit):
-    thing = {"max_str_len": "abc", "max_bin_len": b"abc", "max_array_len": [1, 2, 3]}.get(
+    obj = {"max_str_len": "abc", "max_bin_len": b"abc", "max_array_len": [1, 2, 3]}.get(
         limit, {1: 1, 2: 2, 3: 3}
     )
-    message = stock_dumps(thing, True)
-    assert _native.decode_payload(message, True, False, {limit: 3}) == thing
+    message = stock_dumps(obj, True)
+    assert _native.decode_payload(message, True, False, {limit: 3}) == obj
     assert _native.decode_payload(message, True, False, {limit: 2}) is NotImplemented
 
 
@@ -265,7 +269,7 @@ def test_a_claimed_length_allocates_nothing():
 
 
 @pytest.mark.parametrize(("setting", "is_on"), [(None, False), (["codec"], True)])
-def test_a_loader_with_the_setting_turns_it_on(setting, is_on):
+def test_a_loader_with_the_setting_turns_the_codec_on(setting, is_on):
     program = f"""
 import sys, saltext.hotpath, salt.payload, salt.config, salt.loader
 salt.loader.serializers({{**salt.config.DEFAULT_MINION_OPTS, "hotpath": {setting}}})

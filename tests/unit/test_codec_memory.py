@@ -1,4 +1,4 @@
-"""The codec beside stock, in a process that ``RLIMIT_AS`` leaves too little memory."""
+"""Compares the codec with stock in a process that runs out of memory under ``RLIMIT_AS``."""
 
 import json
 import subprocess
@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-#: Each call runs in a forked child, so that an abort costs one result and Salt is imported once.
+#: Each call runs in a forked child, so that an abort loses only one result and Salt is imported
+#: once.
 PROGRAM = """
 import datetime, functools, json, logging, os, resource, signal, sys
 import salt.payload
@@ -49,7 +50,7 @@ VALUES = {
     },
 }
 
-def outcome(function, make, room):
+def outcome(function, make, headroom):
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         signal.alarm(120)  # A panic can hang when there is no memory for its backtrace.
@@ -57,7 +58,7 @@ def outcome(function, make, room):
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         # Made in advance, since a failure may leave no memory even to report it.
         lift_limit = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (NO_LIMIT, NO_LIMIT))
-        resource.setrlimit(resource.RLIMIT_AS, (used + room, NO_LIMIT))
+        resource.setrlimit(resource.RLIMIT_AS, (used + headroom, NO_LIMIT))
         try:
             try:
                 function(value)
@@ -72,19 +73,20 @@ def outcome(function, make, room):
     status = os.waitpid(child, 0)[1]
     return os.read(reader, 100).decode() or f"died with status {status}"
 
-name, room = sys.argv[1], int(sys.argv[2]) * MB
+name, headroom = sys.argv[1], int(sys.argv[2]) * MB
 functions = getattr(_codec, f"faster_{name}")(salt.payload), getattr(salt.payload, name)
 salt.payload.loads(stock(datetime.datetime(2024, 1, 1)))  # Imports what parses dates.
-cases = VALUES[name] if room < 10 * MB else {"bytes": VALUES[name]["bytes"]}
+cases = VALUES[name] if headroom < 10 * MB else {"bytes": VALUES[name]["bytes"]}
 print(json.dumps({
-    case: [outcome(function, make, room) for function in functions] for case, make in cases.items()
+    case: [outcome(function, make, headroom) for function in functions]
+    for case, make in cases.items()
 }))
 """
 
 
-def outcomes(function, room_mb):
-    """Return what ours and stock's did in each case."""
-    command = [sys.executable, "-c", PROGRAM, function, str(room_mb)]
+def outcomes(function, headroom_mb):
+    """Return, for each case, how our function and stock's ended."""
+    command = [sys.executable, "-c", PROGRAM, function, str(headroom_mb)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, check=True)
     assert done.stderr == ""
     return json.loads(done.stdout)
@@ -97,10 +99,10 @@ def test_a_lack_of_memory_raises_what_stock_raises(function, exception):
     found = outcomes(function, 3)
     assert found.pop("one that fits") == ["returned"] * 2
     for case, results in found.items():
-        # Stock's handler can run out of memory in its turn.
+        # Stock's exception handler can run out of memory too.
         assert set(results) <= {exception, "MemoryError"}, case
     assert found["bytes"] == [exception] * 2
 
 
-def test_room_for_the_buffer_but_not_for_the_result():
+def test_enough_memory_for_the_buffer_but_not_for_the_result():
     assert outcomes("dumps", 60) == {"bytes": ["MemoryError"] * 2}

@@ -1,4 +1,4 @@
-"""What holds for the native module as a whole."""
+"""Properties of the native module as a whole."""
 
 import re
 import subprocess
@@ -20,8 +20,8 @@ def test_the_c_libraries_are_linked_in():
     assert not re.search(r"lib(git2|ssh2|ssl|crypto|zmq|z)\.so", needed)
 
 
-def test_nothing_in_it_can_change_the_environment():
-    """That would race with any thread that reads it, and Salt's commands would inherit it."""
+def test_the_module_imports_no_function_that_changes_the_environment():
+    """A change would race with threads that read it, and Salt's subprocesses would inherit it."""
     listing = subprocess.check_output(["nm", "--dynamic", _native.__file__], text=True)
     imported = set(re.findall(r" U (\w+)", listing))
     assert "getenv" in imported

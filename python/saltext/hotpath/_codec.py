@@ -1,4 +1,7 @@
-"""Gives the native codec the signatures of Salt's, and leaves to Salt whatever it declines."""
+"""Wraps the native codec in the signatures of ``salt.payload.dumps`` and ``loads``.
+
+Each wrapper falls back to Salt's own function for whatever the native codec does not handle.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath._native import decode_payload, encode_payload, is_whole_payload
+from saltext.hotpath._native import decode_payload, encode_payload, is_complete_payload
 
-#: From this size on, collecting garbage while decoding costs more than pausing the collector.
-_LARGE = 4096
+#: For a message of this many bytes, garbage collection while decoding costs more than pausing it.
+_MIN_SIZE_TO_PAUSE_GC = 4096
 
-#: A list of one item, without the item.
-_CUT_SHORT = b"\x91"
+#: The header of a one-item list, with the item missing.
+_TRUNCATED_MESSAGE = b"\x91"
 
 
 def faster_dumps(payload: ModuleType) -> Callable[..., Any]:
@@ -35,12 +38,12 @@ def faster_dumps(payload: ModuleType) -> Callable[..., Any]:
 def faster_loads(payload: ModuleType) -> Callable[..., Any]:
     """Return a replacement for the ``loads`` of the module ``salt.payload``."""
     stock = payload.loads
-    settings = vars(payload)
-    has_max_size = "_DEFAULT_MAX_PAYLOAD_SIZE" in settings
+    module_globals = vars(payload)
+    has_max_size = "_DEFAULT_MAX_PAYLOAD_SIZE" in module_globals
 
     @functools.wraps(stock)
     def loads(msg: Any, encoding: Any = None, raw: Any = False, *args: Any, **kwargs: Any) -> Any:
-        max_size = settings.get("_DEFAULT_MAX_PAYLOAD_SIZE")
+        max_size = module_globals.get("_DEFAULT_MAX_PAYLOAD_SIZE")
         if args or kwargs:
             if not has_max_size or len(args) + len(kwargs) > 1 or set(kwargs) - {"max_size"}:
                 return stock(msg, encoding, raw, *args, **kwargs)
@@ -49,18 +52,21 @@ def faster_loads(payload: ModuleType) -> Callable[..., Any]:
         if type(msg) is not bytes or (max_size and len(msg) > max_size):
             return stock(msg, encoding, raw, *args, **kwargs)
 
-        limits = settings.get("_DEFAULT_MSGPACK_UNPACK_LIMITS")
-        pause = len(msg) >= _LARGE and gc.isenabled()
+        limits = module_globals.get("_DEFAULT_MSGPACK_UNPACK_LIMITS")
+        pause_gc = len(msg) >= _MIN_SIZE_TO_PAUSE_GC and gc.isenabled()
         try:
-            if pause:
+            if pause_gc:
                 gc.disable()
             value = decode_payload(msg, encoding is not None, bool(raw), limits)
         finally:
-            if pause:
+            if pause_gc:
                 gc.enable()
         if value is not NotImplemented:
             return value
-        # msgpack would allocate for lengths that a broken message claims, and only then fail.
-        return stock(msg if is_whole_payload(msg) else _CUT_SHORT, encoding, raw, *args, **kwargs)
+        # msgpack would allocate memory for the lengths that a truncated message claims before it
+        # fails. A tiny truncated message gets the same exception from Salt without that cost.
+        if not is_complete_payload(msg):
+            msg = _TRUNCATED_MESSAGE
+        return stock(msg, encoding, raw, *args, **kwargs)
 
     return loads

@@ -1,49 +1,65 @@
-//! Bytes to Python objects.
+//! Decodes msgpack into Python objects, as `salt.payload.loads` does.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
 use pyo3::{ffi, intern};
 
-use super::{CONSTANT, DATE, DATE_FORMAT, Declined, MAX_DEPTH, datetime_type};
+use super::{DATETIME_FORMAT, EXT_CONSTANT, EXT_DATETIME, Fallback, MAX_DEPTH, datetime_type};
 use crate::msgpack::{Reader, Token};
 use crate::python::objects;
 
-/// A message of at least this size is likely to repeat its keys.
-const WORTH_CACHING: usize = 2048;
-const CACHE_BITS: u32 = 8;
+/// Smaller messages rarely repeat their map keys, so the key cache would not pay for itself.
+const MIN_SIZE_FOR_KEY_CACHE: usize = 2048;
+const KEY_CACHE_BITS: u32 = 8;
+const MAX_CACHED_KEY_LENGTH: usize = 31;
 
-/// What msgpack's strings and binaries become.
+/// The Python types that msgpack's `str` and `bin` values are decoded to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Strings {
+    /// Both become `str` if they are valid UTF-8, and otherwise `bytes`.
     TextIfValid,
+    /// Both become `bytes`.
     Bytes,
-    /// Strings are text, and binaries are bytes.
+    /// A `str` becomes `str`, and a `bin` becomes `bytes`.
     AsMarked,
 }
 
-/// The longest string, binary, array and map.
+/// The maximum length of each kind of value.
 #[derive(Clone, Copy)]
-pub struct Limits(usize, usize, usize, usize);
+pub struct Limits {
+    str: usize,
+    bin: usize,
+    array: usize,
+    map: usize,
+}
 
 impl Limits {
-    /// Reads msgpack's own keyword arguments.
+    /// Reads the limits from the keyword arguments that Salt passes to `msgpack.unpackb`.
     pub fn from_keywords(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         let Some(keywords) = keywords else {
-            return Ok(Self(usize::MAX, usize::MAX, usize::MAX, usize::MAX));
+            return Ok(Self {
+                str: usize::MAX,
+                bin: usize::MAX,
+                array: usize::MAX,
+                map: usize::MAX,
+            });
         };
         let py = keywords.py();
-        let limit =
-            |name| (keywords.get_item(name)?).map_or(Ok(usize::MAX), |limit| limit.extract());
-        Ok(Self(
-            limit(intern!(py, "max_str_len"))?,
-            limit(intern!(py, "max_bin_len"))?,
-            limit(intern!(py, "max_array_len"))?,
-            limit(intern!(py, "max_map_len"))?,
-        ))
+        let limit = |name| {
+            keywords
+                .get_item(name)?
+                .map_or(Ok(usize::MAX), |limit| limit.extract())
+        };
+        Ok(Self {
+            str: limit(intern!(py, "max_str_len"))?,
+            bin: limit(intern!(py, "max_bin_len"))?,
+            array: limit(intern!(py, "max_array_len"))?,
+            map: limit(intern!(py, "max_map_len"))?,
+        })
     }
 }
 
-type Decoded<'py> = Result<Bound<'py, PyAny>, Declined>;
+type Decoded<'py> = Result<Bound<'py, PyAny>, Fallback>;
 
 pub fn decode<'py>(
     py: Python<'py>,
@@ -51,27 +67,27 @@ pub fn decode<'py>(
     strings: Strings,
     limits: Limits,
 ) -> Decoded<'py> {
-    let slots = if message.len() < WORTH_CACHING {
+    let slots = if message.len() < MIN_SIZE_FOR_KEY_CACHE {
         0
     } else {
-        1 << CACHE_BITS
+        1 << KEY_CACHE_BITS
     };
-    let mut keys = Vec::new();
-    keys.try_reserve_exact(slots)?;
-    keys.resize(slots, None);
+    let mut key_cache = Vec::new();
+    key_cache.try_reserve_exact(slots)?;
+    key_cache.resize(slots, None);
     let mut decoder = Decoder {
         py,
         reader: Reader::new(message),
         strings,
         limits,
         items: Vec::new(),
-        keys,
+        key_cache,
     };
     let value = decoder.value(0)?;
     if decoder.reader.is_empty() {
         Ok(value)
     } else {
-        Err(Declined::Unusual)
+        Err(Fallback::Unsupported)
     }
 }
 
@@ -80,33 +96,34 @@ struct Decoder<'a, 'py> {
     reader: Reader<'a>,
     strings: Strings,
     limits: Limits,
-    /// The items of all unfinished lists. A list is made once its items exist, not on a claim.
+    /// A stack of the items of all unfinished lists. A list is allocated only once its items have
+    /// been decoded, never for the length that its header claims.
     items: Vec<Bound<'py, PyAny>>,
-    /// Recent keys, which then need neither making nor hashing again.
-    keys: Vec<Option<(&'a [u8], Bound<'py, PyAny>)>>,
+    /// A direct-mapped cache of recent map keys. A hit saves creating and hashing a Python string.
+    key_cache: Vec<Option<(&'a [u8], Bound<'py, PyAny>)>>,
 }
 
 impl<'a, 'py> Decoder<'a, 'py> {
     fn value(&mut self, depth: usize) -> Decoded<'py> {
         let py = self.py;
-        let Limits(max_str, max_bin, max_array, max_map) = self.limits;
+        let limits = self.limits;
         Ok(match self.reader.token()? {
             Token::Nil => py.None().into_bound(py),
             Token::Bool(value) => PyBool::new(py, value).to_owned().into_any(),
             Token::Signed(value) => objects::signed(py, value)?,
             Token::Unsigned(value) => objects::unsigned(py, value)?,
             Token::Float(value) => objects::float(py, value)?,
-            Token::Str(bytes) if bytes.len() <= max_str => self.string(bytes)?,
-            Token::Bin(bytes) if bytes.len() <= max_bin => self.binary(bytes)?,
-            Token::Array(length) if length <= max_array && depth < MAX_DEPTH => {
+            Token::Str(bytes) if bytes.len() <= limits.str => self.string(bytes)?,
+            Token::Bin(bytes) if bytes.len() <= limits.bin => self.binary(bytes)?,
+            Token::Array(length) if length <= limits.array && depth < MAX_DEPTH => {
                 self.list(length, depth + 1)?
             }
-            Token::Map(length) if length <= max_map && depth < MAX_DEPTH => {
+            Token::Map(length) if length <= limits.map && depth < MAX_DEPTH => {
                 self.dict(length, depth + 1)?
             }
-            Token::Ext(DATE, bytes) => date(py, bytes)?,
-            Token::Ext(code, bytes) if code >= 0 && code != CONSTANT => self.binary(bytes)?,
-            _ => return Err(Declined::Unusual),
+            Token::Ext(EXT_DATETIME, bytes) => date(py, bytes)?,
+            Token::Ext(code, bytes) if code >= 0 && code != EXT_CONSTANT => self.binary(bytes)?,
+            _ => return Err(Fallback::Unsupported),
         })
     }
 
@@ -115,7 +132,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
         if self.strings != Strings::Bytes {
             match str::from_utf8(bytes) {
                 Ok(text) => return Ok(objects::text(self.py, text)?),
-                Err(_) if self.strings == Strings::AsMarked => return Err(Declined::NotUtf8),
+                Err(_) if self.strings == Strings::AsMarked => return Err(Fallback::NotUtf8),
                 Err(_) => {}
             }
         }
@@ -150,10 +167,13 @@ impl<'a, 'py> Decoder<'a, 'py> {
 
     #[inline]
     fn key(&mut self, depth: usize) -> Decoded<'py> {
-        let mut ahead = self.reader.clone();
-        match ahead.token()? {
-            Token::Str(bytes) if !self.keys.is_empty() && bytes.len() <= self.limits.0.min(31) => {
-                self.reader = ahead;
+        let mut lookahead = self.reader.clone();
+        match lookahead.token()? {
+            Token::Str(bytes)
+                if !self.key_cache.is_empty()
+                    && bytes.len() <= self.limits.str.min(MAX_CACHED_KEY_LENGTH) =>
+            {
+                self.reader = lookahead;
                 self.cached_string(bytes)
             }
             _ => self.value(depth),
@@ -163,18 +183,19 @@ impl<'a, 'py> Decoder<'a, 'py> {
     #[inline]
     fn cached_string(&mut self, bytes: &'a [u8]) -> Decoded<'py> {
         let slot = slot(bytes);
-        if let Some((known, key)) = &self.keys[slot]
-            && *known == bytes
+        if let Some((cached, key)) = &self.key_cache[slot]
+            && *cached == bytes
         {
             return Ok(key.clone());
         }
         let key = self.string(bytes)?;
-        self.keys[slot] = Some((bytes, key.clone()));
+        self.key_cache[slot] = Some((bytes, key.clone()));
         Ok(key)
     }
 }
 
-/// A hash of a few bytes. A collision costs only the making of one string.
+/// The cache slot of a key: a multiplicative hash of its length and three of its bytes. A collision
+/// only costs creating one string.
 #[inline]
 fn slot(bytes: &[u8]) -> usize {
     let at = |index: usize| bytes.get(index).copied().unwrap_or(0);
@@ -185,15 +206,19 @@ fn slot(bytes: &[u8]) -> usize {
         at(length.wrapping_sub(1)),
         length.to_le_bytes()[0],
     ]);
-    (sample.wrapping_mul(0x9e37_79b1) >> (u32::BITS - CACHE_BITS)) as usize
+    (sample.wrapping_mul(0x9e37_79b1) >> (u32::BITS - KEY_CACHE_BITS)) as usize
 }
 
-/// `PyO3`'s way to call a method would panic if there is no memory for the arguments.
+/// Calls `datetime.strptime` through the C API, because `PyO3`'s `call_method` would panic if there
+/// is no memory for the argument tuple.
 #[cold]
 #[allow(unsafe_code)]
 fn date<'py>(py: Python<'py>, bytes: &[u8]) -> Decoded<'py> {
-    let text = str::from_utf8(bytes).map_err(|_| Declined::Unusual)?;
-    let (text, format) = (objects::text(py, text)?, objects::text(py, DATE_FORMAT)?);
+    let text = str::from_utf8(bytes).map_err(|_| Fallback::Unsupported)?;
+    let (text, format) = (
+        objects::text(py, text)?,
+        objects::text(py, DATETIME_FORMAT)?,
+    );
     let datetime = datetime_type(py)?.as_ptr();
     // SAFETY: "OO" announces two objects. The call returns a new reference, or null with an error.
     let date = unsafe {

@@ -1,8 +1,9 @@
-//! `salt.payload.dumps` and `loads`, straight between Python objects and bytes.
+//! Native `salt.payload.dumps` and `loads`: converts directly between Python objects and msgpack.
 //!
-//! Both handle only what is common and valid. For all else they return `NotImplemented`, having
-//! changed nothing, and Salt's own function gives its own result or exception. That includes a
-//! lack of memory, so each allocation whose size or number depends on the input must be fallible.
+//! Both are a fast path for common, valid input. For anything else they return `NotImplemented`
+//! without side effects, and the caller falls back to Salt's own function for its result or
+//! exception. Running out of memory is such a case too, so every allocation whose size or number
+//! depends on the input must be fallible.
 
 mod decode;
 mod encode;
@@ -21,54 +22,57 @@ use super::errors::guarded;
 use super::objects::OutOfMemory;
 use crate::msgpack::{Error, Reader};
 
-/// Deeper values, cycles among them, are left to Salt.
+/// Values that nest deeper than this, which includes cyclic values, fall back to Salt.
 const MAX_DEPTH: usize = 128;
 
-/// The extension types that Salt defines.
-const DATE: i8 = 78;
-const CONSTANT: i8 = 79;
-const DATE_FORMAT: &str = "%Y%m%dT%H:%M:%S.%f";
+/// The codes of the msgpack extension types that Salt defines.
+const EXT_DATETIME: i8 = 78;
+const EXT_CONSTANT: i8 = 79;
+const DATETIME_FORMAT: &str = "%Y%m%dT%H:%M:%S.%f";
 
-/// Why the value is left to Salt.
-enum Declined {
-    Unusual,
+/// Why the fast path gave up.
+enum Fallback {
+    /// The input is invalid, or has something that only Salt's function handles.
+    Unsupported,
     NotUtf8,
     OutOfMemory,
-    /// Python code raised this, and Salt would not meet it again: a signal's, for example.
+    /// Python code raised a `BaseException`, such as a signal handler's `KeyboardInterrupt`. It
+    /// must propagate, because Salt's function would not raise it again.
     Interrupted(Box<PyErr>),
 }
 
-impl From<PyErr> for Declined {
+impl From<PyErr> for Fallback {
     #[cold]
     fn from(error: PyErr) -> Self {
-        // An ordinary exception may be a `MemoryError`, for whose box there may be no room.
+        // Salt's function will raise an ordinary exception again, so drop it here. It may be a
+        // `MemoryError`, and then boxing it could fail.
         if Python::attach(|py| error.is_instance_of::<PyException>(py)) {
-            Self::Unusual
+            Self::Unsupported
         } else {
             Self::Interrupted(Box::new(error))
         }
     }
 }
 
-impl From<OutOfMemory> for Declined {
+impl From<OutOfMemory> for Fallback {
     fn from(_: OutOfMemory) -> Self {
         Self::OutOfMemory
     }
 }
 
-impl From<TryReserveError> for Declined {
+impl From<TryReserveError> for Fallback {
     fn from(_: TryReserveError) -> Self {
         Self::OutOfMemory
     }
 }
 
-impl From<Error> for Declined {
+impl From<Error> for Fallback {
     fn from(_: Error) -> Self {
-        Self::Unusual
+        Self::Unsupported
     }
 }
 
-impl Declined {
+impl Fallback {
     fn into_result(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         match self {
             Self::Interrupted(error) => Err(*error),
@@ -88,7 +92,7 @@ fn encode_payload<'py>(
     use_bin_type: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     guarded(|| {
-        encode::encode(value, use_bin_type).or_else(|declined| declined.into_result(value.py()))
+        encode::encode(value, use_bin_type).or_else(|fallback| fallback.into_result(value.py()))
     })
 }
 
@@ -101,32 +105,32 @@ fn decode_payload<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     guarded(|| {
         let Ok(limits) = Limits::from_keywords(limits) else {
-            return Declined::Unusual.into_result(message.py());
+            return Fallback::Unsupported.into_result(message.py());
         };
         let decode = |strings| decode::decode(message.py(), message.as_bytes(), strings, limits);
         let decoded = match (has_encoding, raw) {
             (false, false) => decode(Strings::TextIfValid),
             (false, true) => decode(Strings::Bytes),
             (true, _) => match decode(Strings::AsMarked) {
-                Err(Declined::NotUtf8) => decode(Strings::Bytes),
+                Err(Fallback::NotUtf8) => decode(Strings::Bytes),
                 decoded => decoded,
             },
         };
-        decoded.or_else(|declined| declined.into_result(message.py()))
+        decoded.or_else(|fallback| fallback.into_result(message.py()))
     })
 }
 
 #[pyfunction]
-fn is_whole_payload(message: &[u8]) -> PyResult<bool> {
+fn is_complete_payload(message: &[u8]) -> PyResult<bool> {
     guarded(|| Ok(Reader::new(message).skip().is_ok()))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    // Made on first use, these could meet a lack of memory, and `PyO3` would panic. It needs the
-    // type of its `PanicException` to fetch any error.
+    // Initialise these types now. On first use memory could be exhausted, and `PyO3` would panic.
+    // It needs the type of its `PanicException` to fetch any error.
     module.py().get_type::<PanicException>();
     datetime_type(module.py())?;
     module.add_function(wrap_pyfunction!(encode_payload, module)?)?;
     module.add_function(wrap_pyfunction!(decode_payload, module)?)?;
-    module.add_function(wrap_pyfunction!(is_whole_payload, module)?)
+    module.add_function(wrap_pyfunction!(is_complete_payload, module)?)
 }

@@ -1,6 +1,7 @@
-//! A string's UTF-8, without the copy that Python 3.9's stable ABI needs.
+//! Borrows a Python string's UTF-8 bytes without copying them.
 //!
-//! `PyUnicode_AsUTF8AndSize` joined that ABI in 3.10. So it is looked up there, and never linked.
+//! `PyUnicode_AsUTF8AndSize` joined the stable ABI in Python 3.10, and the wheel also supports 3.9.
+//! So the function is looked up at run time instead of being linked.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
@@ -14,13 +15,13 @@ use pyo3::types::PyString;
 type AsUtf8AndSize = unsafe extern "C" fn(*mut PyObject, *mut isize) -> *const c_char;
 
 #[derive(Clone, Copy)]
-pub struct Lender(AsUtf8AndSize);
+pub struct Utf8Borrower(AsUtf8AndSize);
 
-impl Lender {
-    /// `None` where this Python does not promise the function.
+impl Utf8Borrower {
+    /// Returns `None` before Python 3.10, where the caller must copy the string instead.
     pub fn get(py: Python<'_>) -> Option<Self> {
-        static LENDER: PyOnceLock<Option<Lender>> = PyOnceLock::new();
-        *LENDER.get_or_init(py, || {
+        static BORROWER: PyOnceLock<Option<Utf8Borrower>> = PyOnceLock::new();
+        *BORROWER.get_or_init(py, || {
             if py.version_info() < (3, 10) {
                 return None;
             }

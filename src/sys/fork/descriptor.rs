@@ -1,7 +1,8 @@
-//! Descriptors that no forked child keeps open.
+//! Close-on-fork descriptors, which Linux does not offer itself.
 //!
-//! A child closes the descriptors that were registered when it was forked. Opening and closing a
-//! file can block, so both happen while forks go on, and each has its own way to stay correct.
+//! A child closes the descriptors that were registered at the time of the fork. Opening or closing
+//! a file can block, so neither may block forks. [`PrivateFd::open`] and the `Drop` implementation
+//! explain how each stays correct if a fork happens in the middle.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -10,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{FileType, Mode, OFlags};
 
-use super::{FORK_COUNT, ProcessLocal, hold_forks};
+use super::{FORK_COUNT, ProcessLocal, block_forks};
 
 /// The owner of a descriptor that no forked child keeps open.
 ///
@@ -20,20 +21,21 @@ use super::{FORK_COUNT, ProcessLocal, hold_forks};
 pub struct PrivateFd<T: AsFd>(ProcessLocal<T>);
 
 impl<T: AsFd> PrivateFd<T> {
-    /// Makes a socket, an inotify instance or the like. Forks wait for `create`, so it must not
-    /// block.
+    /// Creates a socket, an inotify instance or the like. Forks are blocked during `create`, so it
+    /// must not block.
     pub fn create(create: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let mut descriptors = hold_forks();
+        let mut descriptors = block_forks();
         let owner = create()?;
         descriptors.insert(owner.as_fd().as_raw_fd());
         Ok(Self(ProcessLocal::new(owner)))
     }
 
-    /// Opens a file or a directory. Forks do not wait for `open`, which must do nothing else.
+    /// Opens a file or a directory. Forks are not blocked during `open`, which must do nothing but
+    /// open the file.
     ///
-    /// A child that is forked meanwhile may inherit the descriptor before it is registered, and
-    /// would then share each lock that is taken through it. So after such a fork the file is opened
-    /// again, which gives an open file description that no child has.
+    /// A child that is forked meanwhile may inherit the descriptor before it is registered. That
+    /// child would share every lock that is later taken through the descriptor. So after such a
+    /// fork the file is reopened, which gives an open file description that no child has.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let (this, mut may_be_shared) = Self::open_once(open)?;
         may_be_shared = may_be_shared && is_file_or_directory(this.as_fd())?;
@@ -45,10 +47,11 @@ impl<T: AsFd> PrivateFd<T> {
         Ok(this)
     }
 
-    /// Also returns whether a fork came between the start of `open` and the registration.
+    /// Opens and registers the descriptor. Also returns whether a fork happened between the two
+    /// steps.
     fn open_once(open: impl FnOnce() -> io::Result<T>) -> io::Result<(Self, bool)> {
         let forks_before = {
-            let _no_forks = hold_forks();
+            let _no_forks = block_forks();
             FORK_COUNT.load(Relaxed)
         };
         let owner = open()?;
@@ -62,17 +65,19 @@ fn is_file_or_directory(descriptor: BorrowedFd) -> io::Result<bool> {
     Ok(matches!(kind, FileType::RegularFile | FileType::Directory))
 }
 
-/// Opens the very same file again, even if it has no name or was opened with `O_EXCL`.
+/// Opens the same inode again through `/proc`, which works even if the file has no name or was
+/// created with `O_EXCL`.
 fn reopen(file: BorrowedFd) -> io::Result<OwnedFd> {
-    let kept = OFlags::ACCMODE | OFlags::APPEND | OFlags::NONBLOCK | OFlags::SYNC | OFlags::PATH;
-    let flags = rustix::fs::fcntl_getfl(file)? & kept | OFlags::CLOEXEC;
+    let preserved_flags =
+        OFlags::ACCMODE | OFlags::APPEND | OFlags::NONBLOCK | OFlags::SYNC | OFlags::PATH;
+    let flags = rustix::fs::fcntl_getfl(file)? & preserved_flags | OFlags::CLOEXEC;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    // The error has no kind, so that a caller does not take a missing /proc for a missing file.
+    // Hide the error's kind, so that a caller does not mistake a missing /proc for a missing file.
     rustix::fs::open(&path, flags, Mode::empty())
         .map_err(|errno| io::Error::other(format!("cannot reopen {path} after a fork: {errno}")))
 }
 
-/// In one step, closes what `target` refers to and makes it a duplicate of `source`.
+/// Atomically closes the file behind `target`, and makes `target` a duplicate of `source`.
 fn replace(target: BorrowedFd, source: BorrowedFd) -> io::Result<()> {
     // SAFETY: both are open, and `target` stays open for its owner.
     match unsafe { libc::dup3(source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) } {
@@ -81,7 +86,8 @@ fn replace(target: BorrowedFd, source: BorrowedFd) -> io::Result<()> {
     }
 }
 
-/// A descriptor whose closing never blocks. Children close it, as they do any library's eventfd.
+/// A descriptor that can be closed without blocking. The `eventfd` wrapper registers it, so
+/// children close it too.
 fn placeholder() -> Option<OwnedFd> {
     // SAFETY: the call takes no pointer, and nothing else owns the descriptor that it returns.
     unsafe {
@@ -111,13 +117,15 @@ impl<T: AsFd> Drop for PrivateFd<T> {
         let Some(owner) = self.0.get() else {
             return;
         };
-        // This does the part of closing that can block, while the number stays taken and
-        // registered. Only a process that is out of descriptors leaves that to the step below.
+        // Closing the file can block, so do it before blocking forks: replace the file with a
+        // placeholder, which keeps the descriptor's number in use and registered. If no descriptor
+        // is free for a placeholder, the step below closes the file itself.
         if let Some(placeholder) = placeholder() {
             let _ = replace(owner.as_fd(), placeholder.as_fd());
         }
-        // No fork may come between these two, or the child would close a number that was reused.
-        let mut descriptors = hold_forks();
+        // Deregister and close with forks blocked. Otherwise a child could keep the descriptor
+        // open, or close a number that has been reused.
+        let mut descriptors = block_forks();
         descriptors.remove(&owner.as_fd().as_raw_fd());
         self.0.value = None;
     }
@@ -136,7 +144,7 @@ mod tests {
     use super::*;
     use crate::sys::fork::holds_in_child;
 
-    /// Whether a fork ends within a time that is ample on a busy host.
+    /// Whether a fork completes, within a timeout that is ample on a busy host.
     fn can_fork() -> bool {
         let (done, is_done) = mpsc::channel();
         thread::spawn(move || done.send(holds_in_child(|| true)));
@@ -183,7 +191,7 @@ mod tests {
         });
     }
 
-    /// Closing a socket that lingers blocks until its peer has taken what was sent.
+    /// Closing a socket with `SO_LINGER` blocks until its peer has read the data that was sent.
     #[test]
     fn a_close_that_hangs_blocks_no_fork() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -1,17 +1,19 @@
-//! Fork safety.
+//! Fork safety, built on `pthread_atfork`. `docs/internals/fork.md` has the whole design.
 //!
-//! Salt forks for every job and worker, and the child goes on running Python. It inherits our
-//! descriptors and memory but none of our threads, so it must not keep the first open, nor use or
-//! drop what the second describes. Three types see to that:
+//! Salt forks for every job and worker, and the child goes on running Python without an `exec`. The
+//! child inherits our descriptors and memory, but none of our threads. It must close those
+//! descriptors, and must neither use nor drop the values that own them. Three types ensure that:
 //!
-//! - [`ProcessLocal`] is a value that only the process that made it can reach or drop.
-//! - [`PrivateFd`] is also closed in every child, before `fork` returns there.
-//! - [`PerProcess`] is a `static` that each process makes anew.
+//! - [`ProcessLocal`] is a value that only the process that created it can access or drop.
+//! - [`PrivateFd`] is a descriptor that is also closed in every child, before `fork` returns there.
+//! - [`PerProcess`] is a `static` that each process initialises for itself.
 //!
-//! A child also closes every socket, eventfd and epoll instance that a linked-in library opened,
-//! the standard library included. So whatever owns one must be out of a child's reach too.
+//! A child also closes every socket, eventfd and epoll instance that a linked library opened,
+//! including Rust's standard library. So a value that owns one must be in a [`ProcessLocal`] or a
+//! [`PerProcess`] too.
 //!
-//! A fork never waits for a file to be opened or closed: on a hung filesystem that has no end.
+//! A fork never waits for a file to be opened or closed, which can take forever on a hung
+//! filesystem.
 #![allow(unsafe_code)]
 
 mod descriptor;
@@ -31,34 +33,40 @@ pub use mutexes::{guard_library_locks, with_guarded_library_locks};
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
-/// How many forks lie between this process and the first. Unlike a pid, it is never reused.
+/// The number of forks between the original process and this one. It tells a child from its
+/// ancestors, which a pid cannot do reliably because pids are reused.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// How many forks this process has begun. It changes only while [`DESCRIPTORS`] is locked.
+/// The number of forks that this process has started. It changes only while [`DESCRIPTORS`] is
+/// locked.
 static FORK_COUNT: AtomicU64 = AtomicU64::new(0);
 
-/// What a child must close. No fork happens while this is locked, so its holder must not block.
+/// The descriptors of all [`PrivateFd`]s, which a child must close. A fork waits for this mutex, so
+/// its holder must not block.
 static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
-/// What the forking thread has locked, so that the child finds none of it half changed.
+/// The mutexes that the forking thread holds across the fork, so that the child sees consistent
+/// data.
 struct ForkGuards {
     threads: mutexes::Threads,
     descriptors: [Descriptors; 2],
 }
 
 thread_local! {
-    // With a destructor, this would panic in a fork that an exit handler makes.
+    // `ManuallyDrop` avoids a thread-local destructor. With one, a fork from an exit handler would
+    // panic, because the thread-local would already be destroyed.
     static GUARDS: Cell<Option<ManuallyDrop<ForkGuards>>> = const { Cell::new(None) };
 }
 
-/// Locks a mutex whether or not a holder panicked: that panic has been reported already.
+/// Locks a mutex and ignores poisoning, since the panic that caused it has already been reported.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-// A panic in one of these three handlers would abort the process, so they call nothing that can.
+// A panic in one of these three handlers would abort the process, so they call nothing that can
+// panic.
 extern "C" fn before_fork() {
-    // First, since the holder of a library's lock may need to close a descriptor.
+    // Wait for the libraries' locks first, because their holders may need to close a descriptor.
     let threads = mutexes::before_fork();
     let descriptors = [lock(&DESCRIPTORS), lock(&libraries::DESCRIPTORS)];
     FORK_COUNT.fetch_add(1, Ordering::Relaxed);
@@ -77,17 +85,20 @@ extern "C" fn after_fork_in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
     if let Some(guards) = GUARDS.take().map(ManuallyDrop::into_inner) {
         mutexes::after_fork_in_child(&guards.threads);
-        // Both locks are released here, because `close` takes the second.
-        let [ours, theirs] = guards.descriptors.map(|mut set| std::mem::take(&mut *set));
-        for &descriptor in ours.union(&theirs) {
+        // Release both mutexes before closing anything, because our `close` wrapper locks the
+        // second.
+        let [private, of_libraries] = guards.descriptors.map(|mut set| std::mem::take(&mut *set));
+        for &descriptor in private.union(&of_libraries) {
             // SAFETY: its owner belongs to an earlier generation, so it is never used or dropped.
             unsafe { libc::close(descriptor) };
         }
     }
 }
 
-/// Registers the fork handlers. First use does too, but a fork in the midst of that would leave
-/// the child waiting for it to finish. So call this while no other thread can fork.
+/// Registers the fork handlers. Call this while no other thread can fork.
+///
+/// The handlers are also registered on first use. But if another thread forked during that
+/// registration, the child would wait forever for it to finish.
 pub fn prepare() -> io::Result<()> {
     match register_handlers() {
         0 => Ok(()),
@@ -113,13 +124,13 @@ fn generation() -> u64 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// Keeps every thread from forking until the result is dropped.
-fn hold_forks() -> Descriptors {
+/// Blocks forks in every thread until the result is dropped.
+fn block_forks() -> Descriptors {
     register_handlers();
     lock(&DESCRIPTORS)
 }
 
-/// A value that a forked child can neither reach nor drop.
+/// A value that a forked child can neither access nor drop. The child leaks its copy.
 #[derive(Debug)]
 pub struct ProcessLocal<T> {
     generation: u64,
@@ -136,29 +147,29 @@ impl<T> ProcessLocal<T> {
 
     /// The value, unless this process inherited it.
     pub fn get(&self) -> Option<&T> {
-        self.value.as_ref().filter(|_| self.is_ours())
+        self.value.as_ref().filter(|_| self.is_from_this_process())
     }
 
     /// The value, unless this process inherited it.
     pub fn get_mut(&mut self) -> Option<&mut T> {
-        let is_ours = self.is_ours();
-        self.value.as_mut().filter(|_| is_ours)
+        let is_from_this_process = self.is_from_this_process();
+        self.value.as_mut().filter(|_| is_from_this_process)
     }
 
-    fn is_ours(&self) -> bool {
+    fn is_from_this_process(&self) -> bool {
         self.generation == GENERATION.load(Ordering::Relaxed)
     }
 }
 
 impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if !self.is_ours() {
+        if !self.is_from_this_process() {
             std::mem::forget(self.value.take());
         }
     }
 }
 
-/// A `static` that each process makes on first use and keeps until it exits.
+/// A `static` that each process initialises on first use, and keeps until it exits.
 #[derive(Debug)]
 pub struct PerProcess<T: 'static>(Mutex<Option<ProcessLocal<&'static T>>>);
 
@@ -168,11 +179,11 @@ impl<T> PerProcess<T> {
         Self(Mutex::new(None))
     }
 
-    /// This process's value. Forks are held off during `init`, so it must neither block nor open
-    /// a [`PrivateFd`].
+    /// Returns this process's value. Forks are blocked during `init`, so `init` must not block, and
+    /// must not create a [`PrivateFd`], which would deadlock.
     pub fn get_or_init(&self, init: impl FnOnce() -> T) -> &'static T {
-        // A child must not inherit the slot locked.
-        let _no_forks = hold_forks();
+        // A child must not inherit the slot's mutex in its locked state.
+        let _no_forks = block_forks();
         let mut slot = lock(&self.0);
         if let Some(value) = slot.as_ref().and_then(ProcessLocal::get) {
             return value;
@@ -183,7 +194,7 @@ impl<T> PerProcess<T> {
     }
 }
 
-/// Runs `check` in a forked child and returns its verdict.
+/// Runs `check` in a forked child, and returns whether it returned true there.
 #[cfg(test)]
 pub(crate) fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
     // SAFETY: the child leaves through `_exit` and never returns into the test harness.
@@ -191,8 +202,8 @@ pub(crate) fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
         let child = libc::fork();
         assert!(child >= 0, "fork failed");
         if child == 0 {
-            let verdict = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
-            libc::_exit(i32::from(!verdict.unwrap_or(false)));
+            let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
+            libc::_exit(i32::from(!result.unwrap_or(false)));
         }
         let mut status = 0;
         libc::waitpid(child, &raw mut status, 0) == child && status == 0
@@ -206,7 +217,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_child_neither_reaches_nor_drops_a_local_value() {
+    fn a_child_neither_accesses_nor_drops_a_process_local_value() {
         let shared = Arc::new(());
         let local = ProcessLocal::new(Arc::clone(&shared));
         assert!(local.get().is_some());

@@ -1,11 +1,13 @@
-//! The locks that linked-in libraries take for themselves.
+//! Keeps a fork from leaving the linked libraries' pthread locks locked in the child.
 //!
-//! libgit2 and OpenSSL guard their process-wide state with locks. One that another thread holds
-//! during a fork stays locked in the child for good. So `build.rs` has the linker route their
-//! locking through this file, and a fork waits for a moment in which no such lock is held.
+//! libgit2 and OpenSSL protect their global state with mutexes and read-write locks. A lock that
+//! another thread holds during a fork stays locked in the child forever. So `build.rs` uses the
+//! linker's `--wrap` option to route their locking through this file, and a fork waits until no
+//! guarded thread holds such a lock.
 //!
-//! libgit2 holds some of its locks while it reads files, so on a hung filesystem that moment never
-//! comes. A fork then goes ahead, and in the child an attempt to take one of those locks fails.
+//! libgit2 holds some locks while it reads files, so on a hung filesystem that wait would never
+//! end. After a timeout the fork goes ahead. In the child, taking one of the locks that were still
+//! held then fails instead of hanging.
 //!
 //! C calls these functions, so nothing here may panic.
 
@@ -20,35 +22,39 @@ use std::time::{Duration, Instant};
 
 use super::lock;
 
-/// How long a fork waits for holders. They need microseconds, unless the filesystem hangs.
-const HOLD_TIMEOUT: Duration = Duration::from_secs(1);
-const PAUSE: Duration = Duration::from_micros(100);
-/// libgit2 nests no more than half as many locks.
+/// How long a fork waits for locks to be released. That takes microseconds, unless a filesystem
+/// hangs.
+const UNLOCK_TIMEOUT: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
+/// libgit2 holds at most half this many locks at once.
 const MAX_NESTED_LOCKS: usize = 8;
-/// Some of libgit2's callers take only a negative status for a failure.
+/// The status of a refused lock call. It is not an errno, because some callers in libgit2 treat
+/// only a negative status as a failure.
 const FAILED: c_int = -1;
 
 /// The locks of a thread that has called [`guard_library_locks`].
 #[derive(Default)]
 pub(super) struct ThreadLocks {
-    /// How many it holds, or is about to. Only the thread itself writes this.
+    /// How many locks the thread holds or is acquiring. Only the thread itself writes this.
     count: AtomicUsize,
-    /// The addresses of those that it holds, and null in the other slots.
+    /// The addresses of the locks that the thread holds. Unused slots are null.
     held: [AtomicPtr<c_void>; MAX_NESTED_LOCKS],
-    /// Whether a fork has given up waiting for its present locks, so that no other fork need wait.
+    /// Whether a fork has timed out on the thread's current locks. Later forks then do not wait for
+    /// them.
     is_stuck: AtomicBool,
 }
 
 pub(super) type Threads = MutexGuard<'static, Vec<Weak<ThreadLocks>>>;
 
 static THREADS: Mutex<Vec<Weak<ThreadLocks>>> = Mutex::new(Vec::new());
-/// How many threads are about to fork. Meanwhile no thread takes its first lock.
-static FORKS: AtomicUsize = AtomicUsize::new(0);
+/// How many threads are about to fork. While this is not zero, a guarded thread that holds no lock
+/// waits before it takes one.
+static PENDING_FORKS: AtomicUsize = AtomicUsize::new(0);
 /// The locks that were held when this process was forked. Null if there are none, and never freed.
 static ORPHANED: AtomicPtr<Vec<*mut c_void>> = AtomicPtr::new(null_mut());
 
 thread_local! {
-    static OWN: RefCell<Option<Arc<ThreadLocks>>> = const { RefCell::new(None) };
+    static THREAD_LOCKS: RefCell<Option<Arc<ThreadLocks>>> = const { RefCell::new(None) };
 }
 
 /// From now on, a fork waits while this thread holds one of a library's locks.
@@ -56,50 +62,50 @@ thread_local! {
 /// The thread must not wait on a library's condition variable, as libzmq's threads do.
 pub fn guard_library_locks() {
     super::register_handlers();
-    OWN.with_borrow_mut(|own| {
-        own.get_or_insert_with(|| {
-            let (own, mut threads) = (Arc::default(), lock(&THREADS));
+    THREAD_LOCKS.with_borrow_mut(|locks| {
+        locks.get_or_insert_with(|| {
+            let (locks, mut threads) = (Arc::default(), lock(&THREADS));
             threads.retain(|thread| thread.strong_count() > 0);
-            threads.push(Arc::downgrade(&own));
-            own
+            threads.push(Arc::downgrade(&locks));
+            locks
         });
     });
 }
 
-/// As [`guard_library_locks`], but only during `work`. This is for Python's threads, which may go
-/// on to call libzmq.
+/// Like [`guard_library_locks`], but only for the duration of `work`. Use this on Python's threads,
+/// which may call libzmq afterwards.
 pub fn with_guarded_library_locks<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Arc<ThreadLocks>>);
     impl Drop for Restore {
         fn drop(&mut self) {
-            OWN.set(self.0.take());
+            THREAD_LOCKS.set(self.0.take());
         }
     }
-    let _restore = Restore(OWN.take());
+    let _restore = Restore(THREAD_LOCKS.take());
     guard_library_locks();
     work()
 }
 
 pub(super) fn before_fork() -> Threads {
-    FORKS.fetch_add(1, SeqCst);
+    PENDING_FORKS.fetch_add(1, SeqCst);
     let (threads, start) = (lock(&THREADS), Instant::now());
     for holder in threads.iter().filter_map(Weak::upgrade) {
         while holder.count.load(SeqCst) > 0 && !holder.is_stuck.load(SeqCst) {
-            if start.elapsed() > HOLD_TIMEOUT {
+            if start.elapsed() > UNLOCK_TIMEOUT {
                 holder.is_stuck.store(true, SeqCst);
             }
-            thread::sleep(PAUSE);
+            thread::sleep(POLL_INTERVAL);
         }
     }
     threads
 }
 
 pub(super) fn after_fork_in_parent() {
-    FORKS.fetch_sub(1, SeqCst);
+    PENDING_FORKS.fetch_sub(1, SeqCst);
 }
 
 pub(super) fn after_fork_in_child(threads: &Threads) {
-    FORKS.store(0, SeqCst);
+    PENDING_FORKS.store(0, SeqCst);
     let mut orphaned = Vec::new();
     for holder in threads.iter().filter_map(Weak::upgrade) {
         // The thread does not exist here, so the child's own forks must not wait for it.
@@ -118,7 +124,8 @@ fn is_orphaned(address: *mut c_void) -> bool {
 }
 
 impl ThreadLocks {
-    /// Counts one more lock. Before the first, this waits for any fork to end.
+    /// Counts a lock that the thread is about to take. If the thread holds no other lock, this
+    /// first waits for pending forks to finish.
     fn enter(&self) {
         let count = self.count.load(Relaxed);
         if count > 0 {
@@ -126,9 +133,9 @@ impl ThreadLocks {
         }
         self.is_stuck.store(false, Relaxed);
         self.count.store(1, SeqCst);
-        while FORKS.load(SeqCst) > 0 {
+        while PENDING_FORKS.load(SeqCst) > 0 {
             self.count.store(0, SeqCst);
-            thread::sleep(PAUSE);
+            thread::sleep(POLL_INTERVAL);
             self.count.store(1, SeqCst);
         }
     }
@@ -146,20 +153,22 @@ impl ThreadLocks {
     }
 }
 
-/// Does nothing on a thread that is not guarded, or that is ending.
-fn with_own(action: impl FnOnce(&ThreadLocks)) {
-    let _ = OWN.try_with(|own| own.try_borrow().map(|own| own.as_deref().map(action)));
+/// Runs `action` on this thread's record of locks. Does nothing if the thread is not guarded, or is
+/// exiting.
+fn with_thread_locks(action: impl FnOnce(&ThreadLocks)) {
+    let _ =
+        THREAD_LOCKS.try_with(|locks| locks.try_borrow().map(|locks| locks.as_deref().map(action)));
 }
 
 fn locking(address: *mut c_void, lock: impl FnOnce() -> c_int) -> c_int {
     if is_orphaned(address) {
         return FAILED;
     }
-    with_own(ThreadLocks::enter);
+    with_thread_locks(ThreadLocks::enter);
     let status = lock();
-    with_own(|own| match status {
-        0 => own.replace_held(null_mut(), address),
-        _ => own.leave(),
+    with_thread_locks(|locks| match status {
+        0 => locks.replace_held(null_mut(), address),
+        _ => locks.leave(),
     });
     status
 }
@@ -169,9 +178,9 @@ fn unlocking(address: *mut c_void, unlock: impl FnOnce() -> c_int) -> c_int {
         return FAILED;
     }
     let status = unlock();
-    with_own(|own| {
-        own.replace_held(address, null_mut());
-        own.leave();
+    with_thread_locks(|locks| {
+        locks.replace_held(address, null_mut());
+        locks.leave();
     });
     status
 }
@@ -182,12 +191,13 @@ macro_rules! wrap {
             fn $real(lock: *mut c_void) -> c_int;
         }
 
-        // If it were exported, another library's wrapper could take its place.
+        // If the wrapper were exported, another library's wrapper of the same name could replace
+        // it.
         std::arch::global_asm!(concat!(".hidden ", stringify!($wrapper)));
 
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $wrapper(lock: *mut c_void) -> c_int {
-            // SAFETY: the caller meant to make this call.
+            // SAFETY: this forwards the caller's own call, with its argument.
             $around(lock, || unsafe { $real(lock) })
         }
     )*};
@@ -209,7 +219,7 @@ mod tests {
     use crate::sys::fork::holds_in_child;
 
     #[test]
-    fn a_fork_waits_until_a_watched_thread_has_let_go() {
+    fn a_fork_waits_until_a_guarded_thread_has_unlocked() {
         static mut MUTEX: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
         let (locked, is_locked) = mpsc::channel();
         // SAFETY: the mutex is initialised, and its holder unlocks it.
@@ -220,7 +230,7 @@ mod tests {
                 thread::sleep(Duration::from_millis(100));
                 libc::pthread_mutex_unlock(&raw mut MUTEX);
             });
-            assert!(OWN.with_borrow(Option::is_none));
+            assert!(THREAD_LOCKS.with_borrow(Option::is_none));
         });
         is_locked.recv().unwrap();
         // SAFETY: the child has its own copy.
@@ -230,7 +240,7 @@ mod tests {
         holder.join().unwrap();
     }
 
-    /// It runs in a process of its own, since a stuck holder would delay other tests' forks.
+    /// The test runs in a child process, since a stuck holder would delay other tests' forks.
     #[test]
     fn a_stuck_holder_delays_one_fork_and_hangs_no_child() {
         static mut HELD: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
@@ -249,7 +259,7 @@ mod tests {
             assert_eq!(is_locked.recv(), Ok(0));
             let check = || take(&raw mut HELD) == FAILED && take(&raw mut FREE) == 0;
             let start = Instant::now();
-            (0..30).all(|_| holds_in_child(check)) && start.elapsed() < 30 * HOLD_TIMEOUT
+            (0..30).all(|_| holds_in_child(check)) && start.elapsed() < 30 * UNLOCK_TIMEOUT
         }));
     }
 }

@@ -1,7 +1,7 @@
-"""Replaces ``salt.payload.dumps`` and ``loads`` in a process whose options ask for the codec.
+"""``salt.loader.lazy``: installs the codec once a loader is built with options that ask for it.
 
-Those functions get no options, so the switch is the building of a loader, which does. Until then
-they are Salt's own, and cost nothing extra.
+``salt.payload.dumps`` and ``loads`` receive no options, so they cannot decide for each call. A
+loader does receive them. Until then the two functions stay Salt's own, at no extra cost.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        # The arguments are passed on untouched, so this hook needs no check of the signature.
         opts = args[1] if len(args) > 1 else kwargs.get("opts")
         if isinstance(opts, Mapping) and _is_on(opts):
             _switch_on()
@@ -30,10 +31,10 @@ def wrap(module: ModuleType) -> None:
 
 
 def _is_on(opts: config.Opts) -> bool:
-    # This logs nothing: the first loader is built while logging is still being set up.
+    # This must not log: the first loader is built while Salt is still setting up logging.
     if "codec" not in config.parse(opts.get("hotpath")).parts:
         return False
-    # Importing it checks its shape, which can make the part stand down.
+    # The import runs the `codec_payload` hook, whose checks can make the part stand down.
     importlib.import_module("salt.payload")
     return not parts.obstacle("codec", opts)
 

@@ -1,4 +1,7 @@
-"""Checks that ``salt.payload`` is what the codec imitates. It changes nothing."""
+"""``salt.payload``: checks that its functions are the ones that the codec reimplements.
+
+This hook changes nothing. The `codec` hook replaces the functions, once the part is turned on.
+"""
 
 from __future__ import annotations
 

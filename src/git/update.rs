@@ -19,7 +19,7 @@ use super::upkeep::Upkeep;
 use super::{
     Error, Remote, Result, digest, error, network, objects, shallow, submodules, without_login,
 };
-use crate::lock::{Attempt, Hold, Holder, State};
+use crate::lock::{Attempt, Holder, LockGuard, State};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -105,7 +105,7 @@ impl Update<'_> {
         result
     }
 
-    fn fetch(&self, hold: &Hold) -> Result<Outcome> {
+    fn fetch(&self, hold: &LockGuard) -> Result<Outcome> {
         let address = network::locate(&self.remote.settings.url)?;
         let refresh = || self.refresh(&address, &self.remote.refspecs, false, hold);
         match refresh() {
@@ -142,7 +142,7 @@ impl Update<'_> {
         Ok((!(is_news && selection.may_bring(name))).then_some(Outcome::Unchanged))
     }
 
-    fn await_turn(&self, occasion: &Occasion) -> Result<ControlFlow<Outcome, Hold>> {
+    fn await_turn(&self, occasion: &Occasion) -> Result<ControlFlow<Outcome, LockGuard>> {
         let (remote, lock) = (self.remote, self.remote.update_lock()?);
         let (asked, start) = (SystemTime::now(), Instant::now());
         let mut has_waited = false;
@@ -171,7 +171,7 @@ impl Update<'_> {
         Ok(ControlFlow::Continue(hold))
     }
 
-    fn import(&self, clone: &Path, hold: &Hold) -> Result<Outcome> {
+    fn import(&self, clone: &Path, hold: &LockGuard) -> Result<Outcome> {
         // A named remote keeps its folder in stock's cache when its URL changes.
         let config = git2::Config::open(&clone.join("config"))?;
         let origin = without_login(&config.get_string("remote.origin.url")?);
@@ -192,7 +192,7 @@ impl Update<'_> {
         address: &Address,
         refspecs: &Refspecs,
         is_import: bool,
-        hold: &Hold,
+        hold: &LockGuard,
     ) -> Result<Outcome> {
         let store = &self.remote.store;
         let published = store.manifest()?;
@@ -263,7 +263,12 @@ impl Update<'_> {
         })
     }
 
-    pub fn publish(&self, incoming: Incoming, next: Manifest, hold: &Hold) -> Result<Manifest> {
+    pub fn publish(
+        &self,
+        incoming: Incoming,
+        next: Manifest,
+        hold: &LockGuard,
+    ) -> Result<Manifest> {
         self.link.check()?;
         if !hold.is_held() {
             return Err(Error::refused("its lock was cleared during the update"));

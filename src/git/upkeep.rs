@@ -16,7 +16,7 @@ use super::objects::{self, Walk};
 use super::store::Incoming;
 use super::update::Update;
 use super::{Error, Result};
-use crate::lock::Hold;
+use crate::lock::LockGuard;
 
 /// The upkeep of one update.
 pub struct Upkeep<'a> {
@@ -43,7 +43,7 @@ impl<'a> Upkeep<'a> {
     }
 
     /// Follows the publication of `now`. Pruning keeps its refs, and the other objects `wanted`.
-    pub fn finish(mut self, mut now: Manifest, wanted: &[Oid], hold: &Hold) {
+    pub fn finish(mut self, mut now: Manifest, wanted: &[Oid], hold: &LockGuard) {
         let update = self.update;
         if let Some(before) = self.before {
             let has_new_depth = now.shallow && !before.shallow;
@@ -60,7 +60,7 @@ impl<'a> Upkeep<'a> {
         }
     }
 
-    fn prune(&mut self, now: &mut Manifest, wanted: &[Oid], hold: &Hold) -> Result<()> {
+    fn prune(&mut self, now: &mut Manifest, wanted: &[Oid], hold: &LockGuard) -> Result<()> {
         let (remote, link) = (self.update.remote, self.update.link);
         let folder = remote.store.repository(now);
         // Without this check, every push would repack the history only to fill the disk.
@@ -97,7 +97,7 @@ impl<'a> Upkeep<'a> {
         Ok(())
     }
 
-    fn merge(&self, now: &mut Manifest, hold: &Hold) -> Result<()> {
+    fn merge(&self, now: &mut Manifest, hold: &LockGuard) -> Result<()> {
         let names = policy::packs_to_merge(now);
         if names.is_empty() {
             return Ok(());

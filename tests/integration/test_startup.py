@@ -22,9 +22,10 @@ def package(name, *modules):
 #: Salts differ in what they import, so a minion may have only some of these.
 HOOKS = package(
     "_hooks",
-    *("_imports", "_seams", "_shape", "loader_files", "codec", "payload_shape"),
+    *("_imports", "_seams", "_shape", "loader_files", "codec", "codec_payload"),
     *("beacon_minion", "beacon_names", "beacon_ticks"),
-    *("connect_master", "request_client", "sign_in_race", "zeromq_clients"),
+    *("request_client", "request_client_backoff"),
+    *("request_client_sign_in", "request_client_zeromq"),
     *("git_commit_saltenv", "git_file_client", "git_locks"),
     *("git_grains_sync", "git_pillar_errors", "git_provider", "git_runners"),
     *("monitoring_beacon_config", "monitoring_daemons", "monitoring_git_fetches"),

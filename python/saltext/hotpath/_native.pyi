@@ -13,10 +13,12 @@ from saltext.hotpath._git.options import Connection
 from saltext.hotpath._git.pillar import Layout
 
 __all__ = [
+    "ClientHandle",
+    "EventLoopDriver",
     "GitError",
     "GitHealth",
     "GitLock",
-    "GitLockHold",
+    "GitLockGuard",
     "GitLockHolder",
     "GitRemote",
     "GitReport",
@@ -24,9 +26,7 @@ __all__ = [
     "GitSnapshot",
     "GitUpdates",
     "InternalError",
-    "RequestEnd",
-    "RequestLine",
-    "RequestReactor",
+    "RequestFailure",
     "ServiceTracker",
     "WatchRule",
     "Watcher",
@@ -36,9 +36,9 @@ __all__ = [
     "decode_payload",
     "die_with_parent",
     "encode_payload",
-    "is_whole_payload",
+    "is_complete_payload",
     "library_versions",
-    "reconnect_pause",
+    "reconnect_delay",
     "request_counters",
     "run_broker",
     "share_request_counters",
@@ -126,7 +126,7 @@ class ServiceTracker:
 
 @final
 class GitLock:
-    """One of Salt's git lock files. Taking it also tidies `git_dir` after a dead holder."""
+    """One of Salt's git lock files. Acquiring it also cleans up `git_dir` after a dead holder."""
 
     def __new__(
         cls,
@@ -137,47 +137,47 @@ class GitLock:
         git_dir: str | None = None,
     ) -> GitLock: ...
     def holder(self) -> GitLockHolder | None:
-        """Return who has the lock, without waiting or disturbing them."""
+        """Return the holder, or None if there is no lock file. This never waits."""
 
-    def is_untidy(self) -> bool:
-        """Return whether a recovery was put off, for the next holder to try again."""
+    def needs_recovery(self) -> bool:
+        """Return whether a recovery was deferred, so that the next holder must retry it."""
 
-    def acquire(self) -> GitLockHold | GitLockHolder:
-        """Take the lock, or return who has it. ``ENOLCK`` means that there are no kernel locks."""
+    def acquire(self) -> GitLockGuard | GitLockHolder:
+        """Take the lock, or return its holder. ``ENOLCK`` means a filesystem without locks."""
 
 @final
-class GitLockHold:
-    """Possession of a lock. Dropping it releases the lock; a forked child's copy does nothing."""
+class GitLockGuard:
+    """An acquired lock. Dropping the guard releases it. A forked child's copy does nothing."""
 
     @property
     def predecessor(self) -> GitLockHolder | None:
         """The dead holder from whom the lock was taken over."""
 
     @property
-    def removed(self) -> list[Path]:
-        """Git's own lock files that were removed."""
+    def removed_git_locks(self) -> list[Path]:
+        """Git's stale lock files, such as ``index.lock``, that the acquisition removed."""
 
     @property
-    def kept(self) -> list[tuple[Path, int]]:
-        """Those that are still in the way, each with the pid of a git that may own it."""
+    def kept_git_locks(self) -> list[tuple[Path, int]]:
+        """Git's lock files that were left in place, each with the pid of a git that may own it."""
 
     @property
-    def resumed(self) -> bool:
-        """Whether this ended a recovery that an earlier holder had to put off."""
+    def finished_deferred_recovery(self) -> bool:
+        """Whether the acquisition completed a recovery that an earlier holder had deferred."""
 
     def is_held(self) -> bool:
-        """Return False in a forked child, and once the lock has been cleared or let go."""
+        """Return False in a forked child, and once the lock has been cleared or released."""
 
     def release(self) -> None: ...
     def abandon(self) -> None:
-        """Let go as a dying holder would."""
+        """Release the kernel lock but leave the file, so that the next holder does a recovery."""
 
     def make_manual(self) -> None:
-        """Leave the lock standing until its file is removed."""
+        """Turn the lock into a manual lock, which stays until its file is removed."""
 
 @final
 class GitLockHolder:
-    """Whoever a lock file stands for. `str` of it says who, and since when."""
+    """The owner of a lock file. `str` describes the owner and the lock's age."""
 
     @property
     def state(self) -> Literal["running", "manual", "elsewhere", "blank", "dead"]: ...
@@ -319,60 +319,63 @@ def die_with_parent(parent: int) -> None:
     """Have the kernel kill this process when `parent`, which forked it, ends."""
 
 @final
-class RequestEnd:
+class RequestFailure:
     """Why a request ended with no reply."""
 
-    TimedOut: ClassVar[RequestEnd]
-    Disconnected: ClassVar[RequestEnd]
-    Closed: ClassVar[RequestEnd]
-    BacklogFull: ClassVar[RequestEnd]
-    BadAddress: ClassVar[RequestEnd]
-    OutOfMemory: ClassVar[RequestEnd]
+    TimedOut: ClassVar[RequestFailure]
+    Disconnected: ClassVar[RequestFailure]
+    Closed: ClassVar[RequestFailure]
+    BacklogFull: ClassVar[RequestFailure]
+    BadAddress: ClassVar[RequestFailure]
+    OutOfMemory: ClassVar[RequestFailure]
 
 @final
-class RequestReactor:
+class EventLoopDriver:
     """Runs the request clients of one event loop. Nothing blocks, and any thread may call."""
 
-    def __new__(cls) -> RequestReactor: ...
+    def __new__(cls) -> EventLoopDriver: ...
     def fileno(self) -> int:
-        """Return a descriptor that is readable whenever `turn` has work to do."""
+        """Return a descriptor that is readable whenever `run_once` has work to do."""
 
-    def turn(self) -> list[tuple[int, bytes | RequestEnd]]:
-        """Do what is due. Return the ticket and outcome of each request that has ended."""
+    def run_once(self) -> list[tuple[int, bytes | RequestFailure]]:
+        """Handle ready sockets and timers. Return the id and outcome of each finished request."""
 
     def open(
         self,
         address: str,
-        spare_address: str | None,
+        fallback_address: str | None,
         keepalive: tuple[int, int, int, int],
-        backlog_limit: int,
-    ) -> RequestLine:
+        max_backlog: int,
+    ) -> ClientHandle:
         """Add a client. `keepalive` is (on, idle, count, interval), with -1 for the default."""
 
 @final
-class RequestLine:
-    """One client's line to a master. Dropping it closes it. In a forked child it does nothing."""
+class ClientHandle:
+    """One client of an `EventLoopDriver`. Dropping it closes the client.
+
+    In a forked child, its methods do nothing.
+    """
 
     def connect(self) -> None:
-        """Start to connect now, rather than for the first request."""
+        """Start connecting now, instead of when the first request is submitted."""
 
-    def submit(self, ticket: int, payload: bytes, timeout: float | None) -> None:
-        """Queue a request. Requests are sent in the order of their tickets."""
+    def submit(self, request_id: int, payload: bytes, timeout: float | None) -> None:
+        """Queue a request. Requests are sent in the order of their ids."""
 
-    def cancel(self, ticket: int) -> None:
-        """Forget a request, unless it has ended."""
+    def cancel(self, request_id: int) -> None:
+        """Drop a request without an outcome. Do nothing if it has already ended."""
 
     def close(self) -> None:
-        """Hang up, and end every request as `Closed`."""
+        """Close the client, and fail every pending request with `RequestFailure.Closed`."""
 
-def reconnect_pause(failures: int, first: float, longest: float) -> float:
-    """Return the seconds to wait after `failures` in a row: doubling, with jitter."""
+def reconnect_delay(failures: int, initial: float, max_delay: float) -> float:
+    """Return the seconds to wait after consecutive `failures`: exponential back-off with jitter."""
 
 def request_counters() -> dict[str, int]:
     """Return how many requests, replies, timeouts and reconnects this process has had."""
 
 def share_request_counters(path: Path) -> None:
-    """Count in the new file `path` from now on, together with all forked children."""
+    """Keep the counters in the new file `path` from now on, shared with all forked children."""
 
 def run_broker(
     settings: Settings,
@@ -409,5 +412,5 @@ def decode_payload(
 ) -> Any:
     """Return what ``salt.payload.loads`` would under msgpack's `limits`, or `NotImplemented`."""
 
-def is_whole_payload(message: bytes) -> bool:
+def is_complete_payload(message: bytes) -> bool:
     """Return whether `message` begins with one complete msgpack value."""

@@ -93,7 +93,7 @@ SEAMS: tuple[Seam, ...] = (
     Seam(
         "codec",
         "salt.payload",
-        "payload_shape",
+        "codec_payload",
         replaces={
             "salt.payload": "dumps",
             "salt.utils.msgpack": "dumps packb _sanitize_msgpack_kwargs",
@@ -237,7 +237,7 @@ SEAMS: tuple[Seam, ...] = (
     Seam(
         "request_client",
         "salt.transport.zeromq",
-        "zeromq_clients",
+        "request_client_zeromq",
         wraps="PublishClient.on_recv",
         replaces={
             "salt.transport.zeromq": "RequestClient.* AsyncReqMessageClient.* _set_tcp_keepalive"
@@ -247,17 +247,20 @@ SEAMS: tuple[Seam, ...] = (
     Seam(
         "request_client",
         "salt.crypt",
-        "sign_in_race",
+        "request_client_sign_in",
         wraps="AsyncAuth.authenticate",
         relies_on={"salt.crypt": "AsyncAuth._authenticate"},
     ),
     Seam(
-        "request_client", "salt.channel.client", "connect_master", wraps="AsyncPubChannel.connect"
+        "request_client",
+        "salt.channel.client",
+        "request_client_backoff",
+        wraps="AsyncPubChannel.connect",
     ),
     Seam(
         "request_client",
         "salt.minion",
-        "connect_master",
+        "request_client_backoff",
         wraps="Minion.eval_master Minion.connect_master",
     ),
     # The package installs `loader_files` itself, since a damaged install needs it too.

@@ -7,7 +7,7 @@ import salt._logging
 from tests.support.daemons import Master, Node, scratch_folder
 from tests.support.events import ORDERED
 
-# Importing Salt installs a handler that hoards each record, to write it to a closed stream at exit.
+# Salt's temporary log handler buffers each record, and at exit flushes them to a closed stream.
 atexit.unregister(salt._logging.get_temp_handler().flush)
 salt._logging.shutdown_temp_handler()
 
@@ -17,15 +17,15 @@ Master.shortcuts = {**Node.shortcuts, "grains_cache": True, "grains_cache_expira
 
 
 def pytest_configure(config):
-    # Salt leaves GitPython's helper processes to the collector. Whether that ends them in silence
-    # depends on the order in which it meets their objects.
+    # Salt leaves GitPython's helper processes to the garbage collector. Whether they then warn
+    # depends on the order in which their objects are collected.
     pipe = r"unclosed file <_io.(FileIO|Buffered\w+) name=\d+"
     for text in (r"subprocess \d+ is still running", pipe):
         config.addinivalue_line("filterwarnings", f"ignore:{text}:ResourceWarning")
 
 
 def pytest_collection_finish():
-    """Spare each collection what was imported, so that it takes milliseconds."""
+    """Exempt the imported modules from garbage collection, which then takes milliseconds."""
     gc.collect()
     gc.freeze()
 

@@ -1,5 +1,6 @@
 """The wheels that the tests install."""
 
+import os
 import platform
 import zipfile
 from pathlib import Path
@@ -19,8 +20,9 @@ _NEIGHBOUR = {
 
 
 def shipped():
-    """Return the wheel that ``make wheel`` built for this machine's architecture."""
-    (wheel,) = PROJECT.glob(f"dist/*_{platform.machine()}.whl")
+    """Return this architecture's wheel: that in ``WHEEL_FOLDER``, or else the release wheel."""
+    folder = Path(os.environ.get("WHEEL_FOLDER", PROJECT / "dist"))
+    (wheel,) = folder.glob(f"*_{platform.machine()}.whl")
     return wheel
 
 

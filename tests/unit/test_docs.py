@@ -17,12 +17,12 @@ from tests.support.config_files import LOADERS, load
 from tests.support.logs import warnings_of
 
 PROJECT = Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/**/*.md")])
 REFERENCE = (PROJECT / "docs" / "configuration.md").read_text()
 #: Options that Salt reads and does not list.
 UNDECLARED = ("beacons", "gitfs_provider", "git_pillar_provider", "winrepo_provider")
-#: The loggers that can object to an example. Others, such as the grains', speak of the machine.
-JUDGES = (
+#: The loggers that can warn about an example. Others, such as the grains', warn about the machine.
+RELEVANT_LOGGERS = (
     "saltext",
     "salt.config",
     "salt.loaded.ext",
@@ -52,7 +52,7 @@ def test_every_yaml_block_is_found():
 
 @pytest.mark.parametrize("block", yaml_blocks())
 def test_an_example(block, tmp_path, caplog):
-    """A comment on its first line may name its file. If not, it must do for any daemon."""
+    """A comment on the first line may name the example's file. Otherwise it must suit any daemon."""
     heading = block.partition("\n")[0] if block.startswith("#") else ""
     if "/srv/reactor/" in heading:
         check_reaction(block, tmp_path)
@@ -62,7 +62,7 @@ def test_an_example(block, tmp_path, caplog):
     else:
         for role in re.findall(r"/etc/salt/(master|minion)", heading) or LOADERS:
             check_config(block, role, tmp_path)
-    assert warnings_of(caplog, *JUDGES) == []
+    assert warnings_of(caplog, *RELEVANT_LOGGERS) == []
 
 
 def check_reaction(text, folder):
@@ -79,13 +79,13 @@ def check_reaction(text, folder):
 def check_config(text, role, folder):
     opts = load(folder, role, text.encode())
     typed = yaml.safe_load(text)
-    assert typed.keys() <= opts.keys(), "Salt has read it"
+    assert typed.keys() <= opts.keys(), "Salt has read each key"
     known = {*salt.config.VALID_OPTS, *UNDECLARED, *config.SETTINGS, "hotpath"}
     assert typed.keys() <= known
     assert config.faults(opts) == []
 
     for name, items in typed.get("beacons", {}).items():
-        module = next((it["beacon_module"] for it in items if "beacon_module" in it), name)
+        module = next((item["beacon_module"] for item in items if "beacon_module" in item), name)
         is_valid, why = salt.loader.beacons(opts, {})[f"{module}.validate"](items)
         assert is_valid, why
     for job in typed.get("schedule", {}).values():
@@ -130,7 +130,7 @@ def test_the_reference_has_the_fixed_limits_of_the_code():
     rows = re.findall(r"^\|[^|]+\| ([\d,]+) ?(\w*) \|", table, re.MULTILINE)
     units = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20}
     stated = [int(number.replace(",", "")) * units[unit] for number, unit in rows]
-    assert stated == pytest.approx([constant(*it) for it in FIXED_LIMITS], rel=0.005)
+    assert stated == pytest.approx([constant(*limit) for limit in FIXED_LIMITS], rel=0.005)
 
 
 def test_the_reference_has_each_part():
@@ -143,7 +143,7 @@ def test_no_other_page_has_a_table_of_settings():
         assert page.name == "configuration.md" or rows.isdisjoint(config.SETTINGS), page
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))
 def test_links_lead_somewhere(page):
     prose = FENCED.sub("", page.read_text())
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
@@ -151,5 +151,5 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", FENCED.sub("", target.read_text()), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
+            anchors = [re.sub(r"[^\w -]", "", item.lower()).replace(" ", "-") for item in headings]
             assert anchor in anchors, f"{path}#{anchor}"

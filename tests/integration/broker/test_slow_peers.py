@@ -96,7 +96,9 @@ def main(scratch):
         with nearly_full(cachedir):
             slow_peers_cost_only_themselves(master, healthy, slow, all_are_on_disk_in(fallback))
             wait_for(lambda: f"{cachedir}: its file system is nearly" in master.log(), "a warning")
-            subprocess.run(["mount", "-o", "remount,ro", fallback], check=True)
+            # The mount is busy until the kernel has finished closing the spool file.
+            remount = ["mount", "-o", "remount,ro", fallback]
+            wait_for(lambda: subprocess.call(remount) == 0, "a read-only mount", interval=0.2)
             slow_peers_cost_only_themselves(
                 master, healthy, slow, lambda peers: peers.downloading >= 3
             )

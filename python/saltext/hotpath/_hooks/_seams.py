@@ -55,7 +55,7 @@ SEAMS: tuple[Seam, ...] = (
     Seam(
         "request_broker",
         "salt.transport.zeromq",
-        "request_server",
+        "broker_server",
         replaces={
             "salt.transport.zeromq": """
                 RequestServer.zmq_device RequestServer.zmq_device_pooled RequestServer.post_fork
@@ -85,7 +85,7 @@ SEAMS: tuple[Seam, ...] = (
     Seam(
         "request_broker",
         "salt.channel.server",
-        "pillar_reply",
+        "broker_pillar_reply",
         wraps="ReqServerChannel._encrypt_private",
         relies_on={"salt.channel.server": "ReqServerChannel._encrypt_private"},
         on_minions=False,

@@ -52,7 +52,7 @@ def test_every_yaml_block_is_found():
 
 @pytest.mark.parametrize("block", yaml_blocks())
 def test_an_example(block, tmp_path, caplog):
-    """A comment on the first line may name the example's file. Otherwise it must suit any daemon."""
+    """A comment on the first line may name the example's file. If not, it must suit any daemon."""
     heading = block.partition("\n")[0] if block.startswith("#") else ""
     if "/srv/reactor/" in heading:
         check_reaction(block, tmp_path)

@@ -24,8 +24,8 @@ class Worker:
     """Replaces the ``stream`` of Salt's request server, which calls its `send` and `close`."""
 
     def __init__(self, server: Any, io_loop: Any, pool: str) -> None:
-        #: Whether the current request's reply is a pillar without errors. `_hooks/broker_pillar_reply.py`
-        #: sets it.
+        #: Whether the current request's reply is a pillar without errors.
+        #: `_hooks/broker_pillar_reply.py` sets it.
         self.has_rendered_pillar = False
         self._server = server
         self._loop = getattr(io_loop, "asyncio_loop", io_loop)

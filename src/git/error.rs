@@ -1,4 +1,6 @@
-//! What can go wrong.
+//! The git provider's error type.
+//!
+//! Python logs each message after the remote's name, so "its" in a message means "the remote's".
 
 use std::io;
 use std::path::Path;
@@ -12,14 +14,18 @@ pub enum Error {
     Git(#[from] git2::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("timed out: it sent next to nothing for {} seconds (hotpath_git_timeout)", .0.as_secs())]
+    /// The transfer made no progress for this long.
+    #[error(
+        "timed out: the remote sent next to nothing for {} seconds (hotpath_git_timeout)",
+        .0.as_secs()
+    )]
     Stalled(Duration),
-    /// It says nothing about the remote, which may only be slow.
-    #[error("a reader could wait no longer, so it is left to the next update")]
-    Impatient,
+    /// A reader ran out of time. This does not count against the remote, which may only be slow.
+    #[error("a reader could wait no longer, so the fetch is left to the next update")]
+    ReaderTimeout,
     #[error("the update was cancelled")]
     Cancelled,
-    /// We will not do what the config, the server or the repository asks.
+    /// The config, the server or the repository asks for something that is invalid or unsafe.
     #[error("{0}")]
     Refused(String),
 }
@@ -31,7 +37,7 @@ impl Error {
 }
 
 /// Adds the path to an error from a call that `fs_err` does not wrap.
-pub(super) fn at(path: &Path, error: &io::Error) -> io::Error {
+pub(super) fn with_path(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("`{}`: {error}", path.display()))
 }
 

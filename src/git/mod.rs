@@ -1,59 +1,50 @@
-//! The git provider: a cache of each remote that one writer updates and any number of readers use.
+//! The git provider: a cache of each remote, with a single writer and any number of readers.
 //!
-//! A [`Remote`] is one configured repository. A [`Batch`] updates several at once, and a
-//! [`Saltenv`] lays several over each other for the file server.
+//! A [`Remote`] is one configured repository. A [`FetchPool`] updates several in parallel, and a
+//! [`Saltenv`] overlays several for the file server.
 //!
-//! Nothing that a reader can see is ever changed. An update builds a new bare repository beside
-//! the old one, hard-linking the packs that it keeps, and then replaces one small file, the
-//! manifest, which names that repository and holds every ref. Whatever the manifest does not name
-//! is rubbish, and the next update removes it. That is all the crash recovery there is.
+//! The cache is copy-on-write: nothing that a reader can see is ever changed. An update builds a
+//! new bare repository beside the old one, and hard-links the packs that it keeps. It then
+//! *publishes* the result by replacing one small file, the manifest, which names that repository
+//! and lists every ref. The next update removes whatever the manifest does not name, so no other
+//! crash recovery is needed.
+//!
+//! Each layer imports only from those below it:
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `remote` | Ties a remote's settings to its cache and its reader |
+//! | `fetch` | Decides when to update, runs the updates, and collects garbage |
+//! | `net`, `read` | The transports; the file server's and pillar's reads |
+//! | `cache` | A remote's folder and the files in it |
+//! | `config`, `fs` | A remote's settings; file helpers |
+//! | `spec`, `error` | URLs, refspecs and hashes; the error type |
+//!
+//! `docs/internals/git-provider.md` describes the files on disk and the fetch policy.
 
-mod address;
-mod batch;
-mod blobs;
-mod checkout;
-mod digest;
-mod download;
+mod cache;
+mod config;
 mod error;
-mod export;
-mod filters;
-mod health;
-mod inventory;
-mod known_hosts;
-mod legacy;
-mod link;
-mod local;
-mod manifest;
-mod network;
-mod objects;
-mod occasion;
-mod pace;
-mod pins;
-mod redact;
-mod refspec;
+mod fetch;
+mod fs;
+mod net;
+mod read;
 mod remote;
-mod runtime;
-mod saltenv;
-mod shallow;
-mod snapshot;
-mod socket;
-mod store;
-mod submodules;
-mod tree;
-mod update;
-mod upkeep;
-mod view;
+mod spec;
 
-pub use batch::Batch;
+pub use cache::health::{Failure, FetchHealth, HealthChange};
+pub use cache::manifest::RefKinds;
+pub use cache::store::Cache;
+pub use config::{Access, Depth, KnownHosts, Settings};
 pub use error::{Error, Result};
-pub use health::{Change, Failure, Health};
-pub use known_hosts::KnownHosts;
-pub use manifest::RefKinds;
-pub use occasion::Occasion;
-pub use redact::{redact, without_login};
-pub use remote::{Access, Remote, Settings};
-pub use saltenv::{Found, Layer, Listed, Listing, Saltenv};
-pub use shallow::Depth;
-pub use snapshot::{Layout, Snapshot};
-pub use update::{Outcome, Report};
-pub use view::View;
+pub use fetch::outcome::{FetchReport, Outcome};
+pub use fetch::policy::{FetchReason, Lookup, LookupBackoff};
+pub use fetch::pool::FetchPool;
+pub use fetch::update::FetchJob;
+pub use read::layout::Layout;
+pub use read::reader::Reader;
+pub use read::saltenv::{Found, Layer, Listed, Listing, Saltenv};
+pub use read::shared::{Detach, SharedReader};
+pub use read::snapshot::Snapshot;
+pub use remote::{CacheStatus, Remote};
+pub use spec::redact::{redact, without_login};

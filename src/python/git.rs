@@ -1,34 +1,55 @@
-//! Bindings of [`crate::git`].
+//! Bindings of [`crate::git`]. `_native.pyi` documents them.
 //!
-//! Updates run in their own threads, without the GIL. Reads keep it: they wait for nobody, and it
-//! stops Python from forking while they hold a remote's view. Work on whole trees releases it.
+//! A call releases the GIL if it can wait, or if its work grows with a tree or with a whole file's
+//! hash. The others read one ref or one file on the file server's hot path, and keep the GIL: that
+//! stops Python from forking while they hold the mutex of a [`SharedReader`](git::SharedReader).
 // PyO3 hands over lists and paths by value.
 #![allow(clippy::needless_pass_by_value)]
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use git2::Oid;
 use pyo3::create_exception;
-use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
 use super::errors::guarded;
 use super::objects;
 use crate::git::{
-    self, Access, Batch, Change, Health, KnownHosts, Layer, Layout, Listed, Occasion, Outcome,
-    RefKinds, Remote, Report, Saltenv, Settings, Snapshot, View,
+    self, Access, Cache, CacheStatus, Detach, FetchHealth, FetchPool, FetchReport, HealthChange,
+    KnownHosts, Layer, Layout, Listed, Lookup, LookupBackoff, Outcome, Reader, RefKinds, Remote,
+    Saltenv, Settings, Snapshot,
 };
 use crate::sys::fork::{ProcessLocal, lock};
 
 create_exception!(saltext.hotpath._native, GitError, PyOSError);
 
-fn attempt<T>(body: impl FnOnce() -> git::Result<T>) -> PyResult<T> {
+/// It is locked only with the GIL held, so a forked child inherits an unlocked copy.
+static LOOKUP_BACKOFF: LazyLock<Mutex<LookupBackoff>> = LazyLock::new(Mutex::default);
+
+/// Runs the body of a binding. An error becomes `GitError`, and a panic `InternalError`.
+fn call<T>(body: impl FnOnce() -> git::Result<T>) -> PyResult<T> {
     guarded(|| body().map_err(|error| GitError::new_err(error.to_string())))
+}
+
+impl Detach for Python<'_> {
+    fn detach<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        Python::detach(*self, work)
+    }
+}
+
+fn timestamp(time: SystemTime) -> f64 {
+    let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since_epoch.as_secs_f64()
+}
+
+fn parse_id(digits: &str) -> git::Result<Oid> {
+    Ok(digits.parse()?)
 }
 
 /// The attributes of Python's `Connection`.
@@ -55,13 +76,8 @@ struct Connection {
     is_guest: bool,
 }
 
-#[pyclass(frozen, module = "saltext.hotpath._native")]
-struct GitRemote(Arc<Remote>);
-
-#[pymethods]
-impl GitRemote {
-    #[new]
-    fn new(cache: PathBuf, role: &str, identity: &str, connection: Connection) -> PyResult<Self> {
+impl From<Connection> for Settings {
+    fn from(connection: Connection) -> Self {
         let access = Access {
             user: connection.user,
             password: connection.password,
@@ -77,7 +93,7 @@ impl GitRemote {
                 strict: connection.strict_host_keys,
             },
         };
-        let settings = Settings {
+        Self {
             url: connection.url,
             refspecs: connection.refspecs,
             access,
@@ -86,52 +102,59 @@ impl GitRemote {
             timeout: Duration::from_secs(connection.timeout),
             global_lock: connection.global_lock,
             is_guest: connection.is_guest,
-        };
-        attempt(|| Ok(Self(Remote::new(&cache, role, identity, settings).into())))
+        }
+    }
+}
+
+#[pyclass(frozen, module = "saltext.hotpath._native")]
+struct GitRemote(Remote);
+
+#[pymethods]
+impl GitRemote {
+    #[new]
+    fn new(cache: PathBuf, role: &str, identity: &str, connection: Connection) -> PyResult<Self> {
+        call(|| Ok(Self(Remote::new(&cache, role, identity, connection.into()))))
     }
 
     #[staticmethod]
     fn role_folder(cache: PathBuf, role: &str) -> OsString {
-        Remote::role_folder(&cache, role).into()
+        Cache::role_folder(&cache, role).into()
     }
 
     #[staticmethod]
     fn redact(text: &str) -> PyResult<String> {
-        attempt(|| Ok(git::redact(text)))
+        call(|| Ok(git::redact(text)))
     }
 
     #[staticmethod]
     fn without_login(text: &str) -> PyResult<String> {
-        attempt(|| Ok(git::without_login(text)))
+        call(|| Ok(git::without_login(text)))
     }
 
     #[getter]
     fn folder(&self) -> OsString {
-        self.0.folder().into()
+        self.0.cache.folder().into()
     }
 
-    fn lock_path(&self) -> PyResult<OsString> {
-        attempt(|| Ok(self.0.update_lock()?.path().into()))
+    fn lock_path(&self, py: Python) -> PyResult<OsString> {
+        let update_lock = || self.0.cache.update_lock(self.0.settings.global_lock);
+        call(|| Ok(py.detach(update_lock)?.path().into()))
     }
 
     fn health(&self) -> PyResult<GitHealth> {
-        attempt(|| Ok(self.0.health().into()))
-    }
-
-    fn cache_size(&self, py: Python) -> PyResult<u64> {
-        attempt(|| Ok(py.detach(|| self.0.cache_size())))
+        call(|| Ok(self.0.cache.health().into()))
     }
 
     fn last_filled(&self) -> f64 {
-        self.0.last_filled().map_or(0.0, timestamp)
+        self.0.cache.last_filled().map_or(0.0, timestamp)
     }
 
     fn revision(&self) -> PyResult<Option<u64>> {
-        attempt(|| self.0.view().revision())
+        call(|| self.0.reader.lock().revision())
     }
 
-    fn names(&self, ref_types: Vec<String>) -> PyResult<Vec<String>> {
-        attempt(|| self.0.view().names(&RefKinds::parse(&ref_types)))
+    fn ref_names(&self, ref_types: Vec<String>) -> PyResult<Vec<String>> {
+        call(|| self.0.reader.lock().ref_names(&RefKinds::parse(&ref_types)))
     }
 
     fn commit(
@@ -141,11 +164,24 @@ impl GitRemote {
         configured: bool,
     ) -> PyResult<Option<String>> {
         let kinds = RefKinds::parse(&ref_types);
-        attempt(|| Ok((self.0.view().commit(name, &kinds, configured)?).map(|id| id.to_string())))
+        let commit = call(|| self.0.reader.lock().commit(name, &kinds, configured))?;
+        Ok(commit.map(|id| id.to_string()))
     }
 
-    fn may_hide(&self, name: &str, ref_types: Vec<String>) -> PyResult<bool> {
-        attempt(|| self.0.view().may_hide(name, &RefKinds::parse(&ref_types)))
+    fn may_be_beyond_depth(&self, name: &str, ref_types: Vec<String>) -> PyResult<bool> {
+        let kinds = RefKinds::parse(&ref_types);
+        call(|| self.0.reader.lock().may_be_beyond_depth(name, &kinds))
+    }
+
+    fn begin_lookup(&self, name: &str) -> PyResult<Option<GitLookup>> {
+        let (cache, now, wall_time) = (self.0.cache.folder(), Instant::now(), SystemTime::now());
+        let lookup = call(|| Ok(lock(&LOOKUP_BACKOFF).begin(cache, name, now, wall_time)))?;
+        Ok(lookup.map(GitLookup))
+    }
+
+    fn is_lookup_conclusive(&self, name: &str) -> PyResult<bool> {
+        let cache = &self.0.cache;
+        call(|| Ok(lock(&LOOKUP_BACKOFF).is_conclusive(cache.folder(), name, &cache.health())))
     }
 
     fn snapshot(
@@ -156,7 +192,7 @@ impl GitRemote {
         layout: LayoutFields,
     ) -> PyResult<Option<GitSnapshot>> {
         let layout = layout.into();
-        let obtain = |view: &mut View| view.snapshot(reference, id(commit)?, &layout);
+        let obtain = |reader: &mut Reader| reader.snapshot(reference, parse_id(commit)?, &layout);
         Ok(self.without_gil(py, obtain)?.map(GitSnapshot))
     }
 
@@ -166,12 +202,12 @@ impl GitRemote {
         reference: &str,
         layout: LayoutFields,
     ) -> PyResult<Option<GitSnapshot>> {
-        let find = |view: &mut View| Ok(view.last_snapshot(reference, &layout.into()));
+        let find = |reader: &mut Reader| Ok(reader.last_snapshot(reference, &layout.into()));
         Ok(self.without_gil(py, find)?.map(GitSnapshot))
     }
 
     fn export(&self, py: Python, commit: &str, target: PathBuf) -> PyResult<()> {
-        self.without_gil(py, |view| view.export(id(commit)?, &target))
+        self.without_gil(py, |reader| reader.export(parse_id(commit)?, &target))
     }
 
     fn chunk<'py>(
@@ -181,16 +217,20 @@ impl GitRemote {
         offset: u64,
         length: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let chunk = attempt(|| self.0.view().chunk(id(blob)?, offset, length))?;
+        let chunk = call(|| self.0.reader.lock().chunk(parse_id(blob)?, offset, length))?;
         Ok(objects::bytes(py, &chunk)?)
     }
 
-    fn digest(&self, blob: &str, algorithm: &str) -> PyResult<Option<String>> {
-        attempt(|| self.0.view().digest(id(blob)?, algorithm))
+    fn digest(&self, py: Python, blob: &str, algorithm: &str) -> PyResult<Option<String>> {
+        let blob = call(|| parse_id(blob))?;
+        match call(|| Ok(self.0.reader.lock().cached_digest(blob, algorithm)))? {
+            None => self.without_gil(py, |reader| reader.digest(blob, algorithm)),
+            cached => Ok(cached),
+        }
     }
 
     fn take_warnings(&self) -> Vec<String> {
-        self.0.view().take_warnings()
+        self.0.reader.lock().take_warnings()
     }
 }
 
@@ -198,9 +238,22 @@ impl GitRemote {
     fn without_gil<T: Send>(
         &self,
         py: Python,
-        work: impl FnOnce(&mut View) -> git::Result<T> + Send,
+        work: impl FnOnce(&mut Reader) -> git::Result<T> + Send,
     ) -> PyResult<T> {
-        attempt(|| self.0.lend_view(|view| py.detach(|| work(view))))
+        call(|| self.0.reader.lend(&py, work))
+    }
+}
+
+#[pyclass(frozen, module = "saltext.hotpath._native")]
+struct GitLookup(Lookup);
+
+#[pymethods]
+impl GitLookup {
+    fn finish(&self, answered: bool) -> PyResult<()> {
+        guarded(|| {
+            lock(&LOOKUP_BACKOFF).finish(&self.0, answered, Instant::now());
+            Ok(())
+        })
     }
 }
 
@@ -222,10 +275,6 @@ impl From<LayoutFields> for Layout {
     }
 }
 
-fn timestamp(time: SystemTime) -> f64 {
-    (time.duration_since(UNIX_EPOCH).unwrap_or_default()).as_secs_f64()
-}
-
 #[pyclass(frozen, get_all, module = "saltext.hotpath._native")]
 struct GitHealth {
     last_success: Option<f64>,
@@ -235,20 +284,48 @@ struct GitHealth {
     duration: Option<f64>,
 }
 
-impl From<Health> for GitHealth {
-    fn from(health: Health) -> Self {
+impl From<FetchHealth> for GitHealth {
+    fn from(health: FetchHealth) -> Self {
+        let failure = health.last_failure;
         Self {
             last_success: health.last_success.map(timestamp),
-            last_error_time: health.last_failure.as_ref().map(|it| timestamp(it.at)),
-            last_error: health.last_failure.map(|it| it.message),
+            last_error_time: failure.as_ref().map(|failure| timestamp(failure.at)),
+            last_error: failure.map(|failure| failure.message),
             failing_since: health.failing_since.map(timestamp),
-            duration: health.duration.map(|it| it.as_secs_f64()),
+            duration: health.duration.map(|duration| duration.as_secs_f64()),
         }
     }
 }
 
-fn id(digits: &str) -> git::Result<Oid> {
-    Ok(digits.parse()?)
+#[pyclass(frozen, get_all, module = "saltext.hotpath._native")]
+struct GitCacheStatus {
+    folder: OsString,
+    health: Py<GitHealth>,
+    commit: Option<String>,
+    cache_bytes: u64,
+}
+
+#[pyfunction]
+fn git_cache_status(
+    py: Python,
+    cache: PathBuf,
+    role: &str,
+    identity: &str,
+    refs: Vec<String>,
+    ref_types: Vec<String>,
+) -> PyResult<GitCacheStatus> {
+    let kinds = RefKinds::parse(&ref_types);
+    let status = call(|| {
+        Ok(CacheStatus::read(
+            &py, &cache, role, identity, &refs, &kinds,
+        ))
+    })?;
+    Ok(GitCacheStatus {
+        folder: status.folder.into(),
+        health: Py::new(py, GitHealth::from(status.health))?,
+        commit: status.commit.map(|id| id.to_string()),
+        cache_bytes: status.bytes,
+    })
 }
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]
@@ -262,7 +339,7 @@ impl GitSnapshot {
     }
 
     fn damage(&self, py: Python) -> PyResult<Option<OsString>> {
-        attempt(|| Ok(py.detach(|| self.0.damage()).map(Into::into)))
+        call(|| Ok(py.detach(|| self.0.damage()).map(Into::into)))
     }
 }
 
@@ -291,8 +368,10 @@ impl From<LayerFields> for Layer {
             },
             None => Listed::Never,
         };
+        let remote = &fields.remote.get().0;
         Self {
-            remote: Arc::clone(&fields.remote.get().0),
+            settings: Arc::clone(&remote.settings),
+            reader: Arc::clone(&remote.reader),
             listed,
             kinds: RefKinds::parse(&fields.ref_types),
             reference: fields.reference,
@@ -318,108 +397,121 @@ impl GitSaltenv {
     }
 
     fn exists(&self) -> PyResult<bool> {
-        attempt(|| self.0.exists())
+        call(|| self.0.exists())
     }
 
-    fn cut_short(&self) -> PyResult<Vec<OsString>> {
-        attempt(|| {
-            Ok(self
-                .0
-                .cut_short()?
-                .iter()
-                .map(|it| it.folder().into())
-                .collect())
-        })
+    fn too_shallow_caches(&self) -> PyResult<Vec<OsString>> {
+        let caches = call(|| self.0.too_shallow_caches())?;
+        Ok(caches.iter().map(|cache| cache.folder().into()).collect())
     }
 
     fn find(&self, path: &str) -> PyResult<Option<(OsString, i32)>> {
-        attempt(|| Ok(self.0.find(path)?.map(|it| (it.path.into(), it.mode))))
+        let found = call(|| self.0.find(path))?;
+        Ok(found.map(|file| (file.path.into(), file.mode)))
     }
 
-    fn lists(&self) -> PyResult<Lists> {
-        attempt(|| self.0.list().map(|it| (it.files, it.folders, it.links)))
+    fn lists(&self, py: Python) -> PyResult<Lists> {
+        let listing = call(|| self.0.list(&py))?;
+        Ok((listing.files, listing.folders, listing.links))
     }
 }
 
 #[pyclass(frozen, get_all, module = "saltext.hotpath._native")]
 struct GitReport {
-    place: usize,
+    index: usize,
     outcome: &'static str,
-    reason: String,
+    message: String,
     notices: Vec<String>,
     started_failing: bool,
     recovered_after: Option<f64>,
     dead_holder: Option<(Option<u32>, f64)>,
 }
 
-impl From<(usize, Report)> for GitReport {
-    fn from((place, report): (usize, Report)) -> Self {
-        let (outcome, reason) = match report.outcome {
+impl From<(usize, FetchReport)> for GitReport {
+    fn from((index, report): (usize, FetchReport)) -> Self {
+        let (outcome, message) = match report.outcome {
             Outcome::Changed => ("changed", String::new()),
             Outcome::Unchanged => ("unchanged", String::new()),
             Outcome::Locked(holder) => ("locked", holder.to_string()),
-            Outcome::Failed(reason) => ("failed", reason),
+            Outcome::Failed(message) => ("failed", message),
         };
         Self {
-            place,
+            index,
             outcome,
-            reason,
+            message,
             notices: report.notices,
-            started_failing: report.change == Some(Change::Failing),
-            recovered_after: match report.change {
-                Some(Change::Recovered { after }) => Some(after.as_secs_f64()),
+            started_failing: report.health_change == Some(HealthChange::Failing),
+            recovered_after: match report.health_change {
+                Some(HealthChange::Recovered { after }) => Some(after.as_secs_f64()),
                 _ => None,
             },
-            dead_holder: report.dead_holder.map(|it| (it.pid, it.age.as_secs_f64())),
+            dead_holder: report
+                .dead_holder
+                .map(|holder| (holder.pid, holder.age.as_secs_f64())),
         }
     }
 }
 
-fn occasion(text: &str) -> PyResult<Occasion> {
-    Ok(match text.split_once(' ').unwrap_or((text, "")) {
-        ("due", _) => Occasion::Due,
-        ("requested", _) => Occasion::Requested,
-        ("incidental", _) => Occasion::Incidental,
-        ("missing", _) => Occasion::Missing,
-        ("history", _) => Occasion::History,
-        (kind @ ("lacking" | "preferred"), name) => Occasion::Lacking {
-            name: name.to_owned(),
-            has_fallback: kind == "preferred",
-        },
-        ("import", clone) => Occasion::Import(clone.into()),
-        _ => return Err(PyValueError::new_err(text.to_owned())),
-    })
-}
-
-/// A forked child may inherit the mutex locked, so it must not reach that either.
-#[pyclass(frozen, module = "saltext.hotpath._native")]
-struct GitUpdates(ProcessLocal<Mutex<Option<Batch>>>);
+#[pyclass(frozen, eq, module = "saltext.hotpath._native")]
+#[derive(PartialEq)]
+struct FetchReason(git::FetchReason);
 
 #[pymethods]
-impl GitUpdates {
+impl FetchReason {
+    #[classattr]
+    const SCHEDULED: Self = Self(git::FetchReason::Scheduled);
+    #[classattr]
+    const EXPLICIT: Self = Self(git::FetchReason::Explicit);
+    #[classattr]
+    const OPPORTUNISTIC: Self = Self(git::FetchReason::Opportunistic);
+    #[classattr]
+    const EMPTY_CACHE: Self = Self(git::FetchReason::EmptyCache);
+    #[classattr]
+    const UNSHALLOW: Self = Self(git::FetchReason::Unshallow);
+
+    #[staticmethod]
+    fn missing_ref(name: String, has_fallback: bool) -> Self {
+        Self(git::FetchReason::MissingRef { name, has_fallback })
+    }
+
+    #[staticmethod]
+    fn import_from(clone: PathBuf) -> Self {
+        Self(git::FetchReason::Import(clone))
+    }
+
+    #[getter]
+    fn is_import(&self) -> bool {
+        matches!(self.0, git::FetchReason::Import(_))
+    }
+}
+
+/// The mutex is inside the `ProcessLocal`, because a forked child may inherit it locked.
+#[pyclass(frozen, module = "saltext.hotpath._native")]
+struct GitFetchPool(ProcessLocal<Mutex<Option<FetchPool>>>);
+
+#[pymethods]
+impl GitFetchPool {
     #[new]
-    fn new(updates: Vec<(Py<GitRemote>, String)>, most_at_once: usize) -> PyResult<Self> {
-        let update = |(remote, why): (Py<GitRemote>, String)| {
-            Ok((Arc::clone(&remote.get().0), occasion(&why)?))
-        };
-        let updates = updates.into_iter().map(update).collect::<PyResult<_>>()?;
-        let batch = Batch::new(updates, most_at_once);
-        Ok(Self(ProcessLocal::new(Mutex::new(Some(batch)))))
+    fn new(jobs: Vec<(Py<GitRemote>, Py<FetchReason>)>, max_parallel: usize) -> Self {
+        let jobs = jobs
+            .iter()
+            .map(|(remote, reason)| remote.get().0.fetch_job(reason.get().0.clone()));
+        let pool = FetchPool::new(jobs, max_parallel);
+        Self(ProcessLocal::new(Mutex::new(Some(pool))))
     }
 
     fn advance(&self, py: Python) -> PyResult<Option<Vec<GitReport>>> {
         let advance = || {
-            let mut batch = lock(self.0.get()?);
-            let batch = batch.as_mut().filter(|batch| !batch.is_done())?;
-            Some(batch.advance())
+            let mut pool = lock(self.0.get()?);
+            Some(pool.as_mut().filter(|pool| !pool.is_done())?.advance())
         };
-        let ended = attempt(|| Ok(py.detach(advance)))?;
+        let ended = call(|| Ok(py.detach(advance)))?;
         Ok(ended.map(|ended| ended.into_iter().map(GitReport::from).collect()))
     }
 
     fn close(&self, py: Python) -> PyResult<()> {
-        attempt(|| {
-            py.detach(|| drop(self.0.get().and_then(|batch| lock(batch).take())));
+        call(|| {
+            py.detach(|| drop(self.0.get().and_then(|pool| lock(pool).take())));
             Ok(())
         })
     }
@@ -427,8 +519,9 @@ impl GitUpdates {
 
 #[pyfunction]
 fn die_with_parent(parent: u32) -> PyResult<()> {
-    attempt(|| {
+    call(|| {
         set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died before the signal was set up.
         if std::os::unix::process::parent_id() != parent {
             kill_process(getpid(), Signal::KILL)?;
         }
@@ -438,11 +531,15 @@ fn die_with_parent(parent: u32) -> PyResult<()> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(die_with_parent, module)?)?;
+    module.add_function(wrap_pyfunction!(git_cache_status, module)?)?;
     module.add("GitError", module.py().get_type::<GitError>())?;
+    module.add_class::<FetchReason>()?;
+    module.add_class::<GitCacheStatus>()?;
     module.add_class::<GitHealth>()?;
+    module.add_class::<GitLookup>()?;
     module.add_class::<GitRemote>()?;
     module.add_class::<GitReport>()?;
     module.add_class::<GitSaltenv>()?;
     module.add_class::<GitSnapshot>()?;
-    module.add_class::<GitUpdates>()
+    module.add_class::<GitFetchPool>()
 }

@@ -1,0 +1,65 @@
+//! One remote's settings, which `_git/options.py` reads from Salt's config.
+
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::spec::redact::redact_error;
+use super::spec::url::with_scheme;
+
+/// How many commits of each ref's history are kept, as in `git fetch --depth`.
+pub type Depth = NonZeroU16;
+
+/// What to fetch, and how. Not `Debug`, because it holds secrets.
+pub struct Settings {
+    pub url: String,
+    pub refspecs: Vec<String>,
+    pub access: Access,
+    pub depth: Option<Depth>,
+    pub submodules: bool,
+    /// `hotpath_git_timeout`: how long a transfer may go without progress.
+    pub timeout: Duration,
+    /// Whether other machines may share the cache.
+    pub global_lock: bool,
+    /// Whether this process is root's command in the cache of a daemon that runs as another user.
+    /// Root has other keys and settings than the daemon, so its fetches stay out of the health file.
+    pub is_guest: bool,
+}
+
+/// The credentials, the proxy, and which servers to trust. Not `Debug`, because it holds secrets.
+#[derive(Default)]
+pub struct Access {
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub insecure_auth: bool,
+    pub private_key: Option<PathBuf>,
+    pub public_key: Option<PathBuf>,
+    pub passphrase: Option<String>,
+    pub ssl_verify: bool,
+    pub proxy: Option<String>,
+    pub known_hosts: KnownHosts,
+}
+
+/// Where SSH host keys are looked up. `net/known_hosts.rs` does the checking.
+#[derive(Clone, Debug, Default)]
+pub struct KnownHosts {
+    /// The operator's files, which are only read. Their entries override remembered ones.
+    pub files: Vec<PathBuf>,
+    /// The file that keeps the keys that were trusted on first use.
+    pub remembered: PathBuf,
+    /// Whether to refuse a host that is in none of `files`.
+    pub strict: bool,
+}
+
+impl Settings {
+    /// Makes `message`, which may quote the server or the config, one line with no secrets.
+    pub(super) fn sanitize(&self, message: &str) -> String {
+        let Self { url, access, .. } = self;
+        let proxy = access.proxy.as_deref().map(with_scheme);
+        let urls = [url, proxy.as_deref().unwrap_or_default()];
+        let secrets = [&access.password, &access.passphrase];
+        let secrets = secrets.map(|secret| secret.as_deref().unwrap_or_default());
+        let message = redact_error(message, &urls, &secrets);
+        message.trim().replace(char::is_control, " ")
+    }
+}

@@ -1,0 +1,17 @@
+//! The transports: listing a remote's refs, and downloading its objects into a staging repository.
+//!
+//! The layers above reach a remote only through [`Transport`], and watch and abort the transfer
+//! through [`FetchControl`]. Nothing here publishes, takes the update lock or decides what to keep.
+
+mod control;
+mod known_hosts;
+mod libgit2;
+mod local;
+mod session;
+mod stream;
+mod transport;
+mod wants;
+
+pub use control::{AbortReason, FetchControl, Progress};
+pub use libgit2::init;
+pub use transport::{PackRequest, Transport, resolve_url};

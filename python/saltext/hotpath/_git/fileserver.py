@@ -1,4 +1,4 @@
-"""The gitfs role."""
+"""The gitfs role: our replacement for Salt's ``GitFS``, which the file server's backend calls."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ import salt.utils.stringutils
 from saltext.hotpath import config
 from saltext.hotpath._core import compat
 from saltext.hotpath._git import Declared, scope
-from saltext.hotpath._git.options import GITFS_KEYS, Options, tidy_path
-from saltext.hotpath._git.remote import Remote, fetch_history, update, updating
-from saltext.hotpath._git.role import Role, remove_other_caches
-from saltext.hotpath._native import GitRemote, GitSaltenv
+from saltext.hotpath._git.options import GITFS_KEYS, Options, normalize_path
+from saltext.hotpath._git.remote import Remote, fetch_history, run_updates, update
+from saltext.hotpath._git.role import GitRole, remove_other_caches
+from saltext.hotpath._native import FetchReason, GitRemote, GitSaltenv
 
 Load = dict[str, Any]
 Lists = tuple[list[str], list[str], dict[str, str]]
 
-#: For how many seconds the event of a change waits for the other remotes of a scheduled update.
-_EVENT_PATIENCE = 2
-#: A length that no blob has.
-_WHOLE = 1 << 62
+#: How many seconds a scheduled update holds back its event of a change while other remotes fetch.
+_EVENT_DELAY = 2
+#: A length that exceeds every blob's, to read a whole one.
+_WHOLE_BLOB = 1 << 62
 
 
 class Layer(NamedTuple):
-    """What one remote gives to one saltenv."""
+    """One remote's share of a saltenv. ``src/git/read/saltenv.rs`` overlays these."""
 
     remote: GitRemote
     always_listed: bool
@@ -56,19 +56,23 @@ class FileRemote(Remote):
         self._maps_by_name = not options.flag("disable_saltenv_mapping")
         own, shared = options.saltenvs()
         self.base = own.get("base", {}).get("ref", self.base)
-        self._saltenvs = {it: {**shared.get(it, {}), **own.get(it, {})} for it in {*shared, *own}}
-        #: The saltenvs that the config gives a ref.
-        self.mapped = {name: it["ref"] for name, it in self._saltenvs.items() if "ref" in it}
+        self._saltenvs = {
+            name: {**shared.get(name, {}), **own.get(name, {})} for name in {*shared, *own}
+        }
+        #: The ref of each saltenv that the config maps to one.
+        self.mapped = {
+            name: settings["ref"] for name, settings in self._saltenvs.items() if "ref" in settings
+        }
 
     def layer(self, saltenv: str) -> Layer | None:
-        """Return nothing if the saltenv is excluded."""
+        """Return this remote's share of `saltenv`, or None if the saltenv is excluded."""
         # Minions use a saltenv as a path in their cache, and a fallback would serve any name.
         is_path = saltenv.startswith("/") or ".." in saltenv.split("/") or "\0" in saltenv
         if is_path or not self.env_is_exposed(saltenv):
             return None
         by_name = saltenv if self._maps_by_name else None
         listed_with = self.base if saltenv == "base" else by_name
-        # A ref that stands for another saltenv is not also listed under its own name.
+        # A ref that is mapped to another saltenv is not also listed under its own name.
         if listed_with in self.mapped.values() or (saltenv != "base" and saltenv == self.base):
             listed_with = None
         is_pinned = saltenv == "base" and salt.utils.stringutils.is_hex(self.base)
@@ -86,7 +90,9 @@ class FileRemote(Remote):
         )
 
     def _path(self, option: str, saltenv: str) -> str:
-        return tidy_path(self._saltenvs.get(saltenv, {}).get(option, self.options.text(option)))
+        return normalize_path(
+            self._saltenvs.get(saltenv, {}).get(option, self.options.text(option))
+        )
 
     def env_is_exposed(self, tgt_env: str) -> bool:
         is_allowed = salt.utils.stringutils.check_whitelist_blacklist
@@ -97,31 +103,32 @@ class FileRemote(Remote):
         mapped = self.base if tgt_env == "base" else self.mapped.get(tgt_env) or by_name
         return self.all_saltenvs or mapped
 
-    def _alone(self, saltenv: str) -> GitSaltenv:
+    def _own_saltenv(self, saltenv: str) -> GitSaltenv:
+        """Return the saltenv as it would be if this were the only remote."""
         layer = self.layer(saltenv)
         return GitSaltenv(saltenv, [layer] if layer else [])
 
-    def _deep_enough(self, name: str) -> GitSaltenv:
-        saltenv = self._alone(name)
-        if saltenv.cut_short():
+    def _saltenv_with_history(self, name: str) -> GitSaltenv:
+        saltenv = self._own_saltenv(name)
+        if saltenv.too_shallow_caches():
             fetch_history(self.opts, [self], name)
         return saltenv
 
     def envs(self, known: Collection[str] = ()) -> set[str]:
-        """Leave out those that are `known` already."""
-        names = {"base", *self.mapped, *self.native.names(self.ref_types)}
-        return {name for name in names if name not in known and self._alone(name).exists()}
+        """Return the saltenvs of this remote, except for those that are `known` already."""
+        names = {"base", *self.mapped, *self.native.ref_names(self.ref_types)}
+        return {name for name in names if name not in known and self._own_saltenv(name).exists()}
 
     def file_list(self, tgt_env: str) -> tuple[set[str], dict[str, str]]:
-        files, _, links = self._deep_enough(tgt_env).lists()
+        files, _, links = self._saltenv_with_history(tgt_env).lists()
         return set(files), links
 
     def dir_list(self, tgt_env: str) -> set[str]:
-        return set(self._deep_enough(tgt_env).lists()[1])
+        return set(self._saltenv_with_history(tgt_env).lists()[1])
 
     def find_file(self, path: str, tgt_env: str) -> tuple[str, str, int] | tuple[None, None, None]:
         """Return what `write_file` takes, the blob's id and its mode. `path` includes the root."""
-        self._deep_enough(tgt_env)
+        self._saltenv_with_history(tgt_env)
         layer = self.layer(tgt_env)
         root = layer.root if layer and path.startswith(f"{layer.root}/") else ""
         layers = [layer._replace(root=root, mountpoint=root)] if layer else []
@@ -131,10 +138,10 @@ class FileRemote(Remote):
         return blob, blob, found[1]
 
     def write_file(self, blob: str, dest: str) -> None:
-        Path(dest).write_bytes(self.native.chunk(blob, 0, _WHOLE))
+        Path(dest).write_bytes(self.native.chunk(blob, 0, _WHOLE_BLOB))
 
 
-class GitFS(Role[FileRemote]):
+class GitFS(GitRole[FileRemote]):
     role = "gitfs"
     remote_class = FileRemote
 
@@ -143,26 +150,28 @@ class GitFS(Role[FileRemote]):
     ) -> None:
         super().init_remotes(remotes, *args, **kwargs)
         self._by_folder = {remote.native.folder: remote for remote in self.remotes}
-        # Minions choose the saltenvs, so these are bounded.
+        # Minions choose the saltenvs, so these caches are bounded. The revisions in their keys make
+        # them miss after an update.
         self._saltenv = functools.lru_cache(256)(self._new_saltenv)
         self._lists_at = functools.lru_cache(8)(self._new_lists)
         self._envs_at = functools.lru_cache(1)(self._new_envs)
         if self.opts.get("__role") == "minion":
-            self._fill()
+            self._fetch_empty_caches()
 
-    def _fill(self) -> None:
+    def _fetch_empty_caches(self) -> None:
         """Fetch the remotes that have no cache yet."""
-        update(self.opts, [it for it in self.remotes if it.native.revision() is None], "missing")
+        empty = [remote for remote in self.remotes if remote.native.revision() is None]
+        update(self.opts, empty, FetchReason.EMPTY_CACHE)
 
     def _new_saltenv(self, name: str) -> GitSaltenv:
         layers = (remote.layer(name) for remote in self.remotes)
         return GitSaltenv(name, [layer for layer in layers if layer])
 
-    def _deep_enough(self, name: str) -> GitSaltenv:
+    def _saltenv_with_history(self, name: str) -> GitSaltenv:
         saltenv = self._saltenv(name)
-        if folders := saltenv.cut_short():
-            remotes = [self._by_folder[it] for it in folders]
-            # The next update will find nothing new, and so cannot tell of it.
+        if folders := saltenv.too_shallow_caches():
+            remotes = [self._by_folder[folder] for folder in folders]
+            # The next update will find nothing new, so the change must be announced here.
             if fetch_history(self.opts, remotes, name):
                 self._fire_event(changed=True)
         return saltenv
@@ -182,7 +191,7 @@ class GitFS(Role[FileRemote]):
     def _lists(self, load: Load) -> Lists:
         name = str(load["saltenv"])
         try:
-            saltenv = self._deep_enough(name)
+            saltenv = self._saltenv_with_history(name)
         except UnicodeError:
             return [], [], {}
         return self._lists_at(saltenv, self._revisions())
@@ -204,11 +213,13 @@ class GitFS(Role[FileRemote]):
 
     def symlink_list(self, load: Load) -> dict[str, str]:
         prefix = load.get("prefix", "").strip("/")
-        return {path: it for path, it in self._lists(load)[2].items() if path.startswith(prefix)}
+        return {
+            path: target for path, target in self._lists(load)[2].items() if path.startswith(prefix)
+        }
 
     def find_file(self, path: str, tgt_env: str = "base", **_: object) -> dict[str, Any]:
         try:
-            found = self._deep_enough(str(tgt_env)).find(path)
+            found = self._saltenv_with_history(str(tgt_env)).find(path)
         except UnicodeError:
             found = None
         if found is None:
@@ -218,6 +229,7 @@ class GitFS(Role[FileRemote]):
         return {"path": unpacked, "rel": path, "stat": [mode]}
 
     def _blob(self, unpacked: str) -> tuple[Remote, str]:
+        """Return the remote and the blob id of a path that `find_file` has returned."""
         folder, _, blob = unpacked.rsplit(os.sep, 2)
         return self._by_folder[folder], blob
 
@@ -228,7 +240,7 @@ class GitFS(Role[FileRemote]):
         algorithm: str = self.opts["hash_type"]
         digest = remote.native.digest(blob, algorithm)
         if digest is None:
-            digest = hashlib.new(algorithm, remote.native.chunk(blob, 0, _WHOLE)).hexdigest()
+            digest = hashlib.new(algorithm, remote.native.chunk(blob, 0, _WHOLE_BLOB)).hexdigest()
         return {"hash_type": algorithm, "hsum": digest}
 
     def serve_file(self, load: Load, fnd: dict[str, Any]) -> dict[str, Any]:
@@ -239,10 +251,10 @@ class GitFS(Role[FileRemote]):
         if data and (level := load.get("gzip")):
             packed = salt.utils.gzip_util.compress(data, level)
             return {"data": packed, "dest": fnd["rel"], "gzip": level}
-        return {"data": _text_if_it_is(data), "dest": fnd["rel"]}
+        return {"data": _decode_if_text(data), "dest": fnd["rel"]}
 
     def update_intervals(self) -> dict[tuple[str, str | None], int]:
-        # Remotes that differ only in a secret have one id, and take the shorter interval.
+        # Remotes that differ only in a secret have the same id. The shortest interval wins.
         remotes = sorted(self.remotes, key=lambda remote: remote.update_interval, reverse=True)
         return {(remote.id, remote.name): remote.update_interval for remote in remotes}
 
@@ -250,19 +262,19 @@ class GitFS(Role[FileRemote]):
         return remove_other_caches(self.cache, self.role, self.remotes)
 
     def update(self, remotes: Any = None) -> None:
-        occasion = scope.occasion.get()
-        if occasion == "incidental" and scope.is_compiling.get():
-            self._fill()
+        reason = _update_reason()
+        if reason == FetchReason.OPPORTUNISTIC and scope.is_compiling.get():
+            self._fetch_empty_caches()
             return
-        changed, told = self.clear_old_remotes(), False
-        deadline = time.monotonic() + _EVENT_PATIENCE
-        for ended in updating(self.opts, [(it, occasion) for it in self._chosen(remotes)]):
+        changed, has_fired = self.clear_old_remotes(), False
+        deadline = time.monotonic() + _EVENT_DELAY
+        for ended in run_updates(self.opts, [(remote, reason) for remote in self._select(remotes)]):
             changed = changed or any(ended.values())
-            if occasion == "due" and changed and time.monotonic() > deadline:
+            if reason == FetchReason.SCHEDULED and changed and time.monotonic() > deadline:
                 self._fire_event(changed)
-                changed, told = False, True
-                deadline = time.monotonic() + _EVENT_PATIENCE
-        if changed or not told:
+                changed, has_fired = False, True
+                deadline = time.monotonic() + _EVENT_DELAY
+        if changed or not has_fired:
             self._fire_event(changed)
 
     def _fire_event(self, changed: bool) -> None:
@@ -275,8 +287,14 @@ class GitFS(Role[FileRemote]):
                 bus.fire_event(data, "salt/fileserver/gitfs/update")
 
 
-def _text_if_it_is(data: bytes) -> str | bytes:
-    """Stock sends text as a string. A chunk that splits a character has to go as bytes."""
+def _update_reason() -> FetchReason:
+    if scope.is_opening_file_client.get():
+        return FetchReason.OPPORTUNISTIC
+    return FetchReason.SCHEDULED if scope.is_scheduled.get() else FetchReason.EXPLICIT
+
+
+def _decode_if_text(data: bytes) -> str | bytes:
+    """Decode text, as stock does. A chunk that splits a character has to stay bytes."""
     try:
         return data.decode() if data and b"\0" not in data else data
     except UnicodeDecodeError:
@@ -284,9 +302,9 @@ def _text_if_it_is(data: bytes) -> str | bytes:
 
 
 class _Instances:
-    """Salt asks for a ``GitFS`` with new options for every pillar."""
+    """Caches ``GitFS`` objects by settings, since Salt constructs one for each pillar compile."""
 
-    _MOST = 4
+    _MAX_SIZE = 4
 
     def __init__(self) -> None:
         self._by_settings: dict[str, GitFS] = {}
@@ -299,7 +317,7 @@ class _Instances:
         gitfs = self._by_settings.get(settings)
         if gitfs is None:
             gitfs = GitFS(dict(opts), entries, cache_root, declared)
-            kept = list(self._by_settings.items())[1 - self._MOST :]
+            kept = list(self._by_settings.items())[1 - self._MAX_SIZE :]
             self._by_settings = dict([*kept, (settings, gitfs)])
         return gitfs
 

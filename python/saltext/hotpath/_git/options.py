@@ -1,4 +1,4 @@
-"""Reads Salt's options for one remote: global, per remote and per saltenv."""
+"""Reads and validates Salt's options for one remote: global, per remote and per saltenv."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from saltext.hotpath._native import GitRemote
 
 log = logging.getLogger(__name__)
 
-#: Options that every role has, globally and per remote, and what they are if Salt has no default.
+#: Each role's global and per-remote options, with values for when Salt has no default.
 _COMMON: dict[str, Any] = {
     "ssl_verify": True,
     "refspecs": ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"],
@@ -59,12 +59,18 @@ _PER_REMOTE_ONLY = {
     # Like Salt 3008.7, winrepo accepts the last two and ignores them.
     "winrepo": ("name", "all_saltenvs", "mountpoint"),
 }
-#: These apply whatever a caller declares: stock adds the credentials by itself, and the rest are
-#: accepted on every Salt version.
-_ALWAYS = (*salt.utils.gitfs.AUTH_PARAMS, "proxy", "depth", "ref_types", "disable_saltenv_mapping")
+#: These options apply whatever a caller declares. Stock adds the credentials by itself, and we
+#: accept the others on every Salt version.
+_ALWAYS_ACCEPTED = (
+    *salt.utils.gitfs.AUTH_PARAMS,
+    "proxy",
+    "depth",
+    "ref_types",
+    "disable_saltenv_mapping",
+)
 
-#: Any greater depth stands for the whole history.
-_DEEPEST = 65535
+#: A greater depth means the whole history.
+_MAX_DEPTH = 65535
 
 #: Every key of Salt's options on which a ``GitFS`` depends.
 GITFS_KEYS = (
@@ -114,10 +120,10 @@ class Options:
         if not isinstance(first, str):
             self.id = self.written = f"<{type(first).__name__}>"
             self.refuse("a remote must be a string, so it may need quotes")
-        #: As it is written in the config, with any password.
+        #: The remote as it is written in the config, with any password.
         self.written = first
         self.id = GitRemote.redact(first)
-        self.branch, self.url = self._split(first.strip())
+        self.branch, self.url = self._split_branch(first.strip())
 
         self._own = self._pairs(own, "its options")
         if isinstance(entry, dict) and (not self._own or len(entry) > 1):
@@ -148,7 +154,7 @@ class Options:
         )
         return {**shared, **own}
 
-    def _split(self, text: str) -> tuple[str, str]:
+    def _split_branch(self, text: str) -> tuple[str, str]:
         branch = str(self._opts.get(f"{self.role}_branch") or "master")
         words = text.split(None, 1)
         if self.role == "gitfs" or len(words) < 2 or text.startswith("/") or "://" in words[0]:
@@ -156,7 +162,8 @@ class Options:
         return words[0], words[1]
 
     def refuse(self, reason: str) -> NoReturn:
-        # The reason may quote the config, such as a URL that was indented as an option.
+        """Log and raise a configuration error about this remote."""
+        # The reason may quote a secret from the config, as when a URL was indented as an option.
         reason = redact.text(reason, [self.written])
         message = f"Invalid configuration of {self.role} remote '{self.id}': {reason}"
         log.critical("%s", message)
@@ -191,6 +198,7 @@ class Options:
             self.refuse("update_interval must be a number of seconds")
 
     def depth(self) -> int:
+        """Return how many commits of each ref to fetch, or 0 for the whole history."""
         try:
             depth = int(self._value("depth") or 0)
         except (TypeError, ValueError, OverflowError):
@@ -200,14 +208,18 @@ class Options:
             )
             return 0
         # Salt 3008 fills in a 1 that nobody asked for, and that pygit2 and GitPython ignore.
-        if depth == 1 and "depth" not in self._own and _is_default(self._opts, self.role):
+        if depth == 1 and "depth" not in self._own and _is_default_depth(self._opts, self.role):
             return 0
-        return depth if 0 < depth <= _DEEPEST and not self._pins_a_commit() else 0
+        return depth if 0 < depth <= _MAX_DEPTH and not self._pins_a_commit() else 0
 
     def _pins_a_commit(self) -> bool:
         refs = [self.branch, *map(self.text, ("base", "fallback", "all_saltenvs"))]
         if self.role == "gitfs":
-            refs += [it.get("ref", "") for each in self.saltenvs() for it in each.values()]
+            refs += [
+                settings.get("ref", "")
+                for by_env in self.saltenvs()
+                for settings in by_env.values()
+            ]
         return any(map(may_be_commit_id, refs))
 
     def ref_types(self) -> list[str]:
@@ -235,7 +247,7 @@ class Options:
         return read(self._own.get("saltenv"), "saltenv"), read(shared, "gitfs_saltenv")
 
     def _pairs(self, value: object, what: str) -> dict[str, Any]:
-        """Flatten Salt's list of one-key mappings. A plain mapping will do too."""
+        """Flatten Salt's list of one-key mappings. A plain mapping is accepted too."""
         items: Any = value if isinstance(value, (list, tuple)) else [value or {}]
         if not all(isinstance(item, Mapping) for item in items):
             self.refuse(f"{what} must be a list of 'key: value' items")
@@ -271,7 +283,7 @@ class Options:
         )
 
     def _check_credentials(self) -> None:
-        """Refuse at start-up what stock refuses then."""
+        """Refuse at start-up the same credentials that stock refuses then."""
         scheme, has_scheme, _ = self.url.lower().partition("://")
         if scheme in ("http", "https"):
             if bool(self.text("user")) != bool(self.text("password")):
@@ -281,7 +293,7 @@ class Options:
         elif "ssh" in scheme if has_scheme else not self.url.startswith("/"):
             key = os.path.expanduser(self.text("privkey"))
             if key and not os.path.isfile(key):
-                # People paste the key itself here.
+                # Some people paste the key itself into this option, and that must not be logged.
                 shown = "" if "PRIVATE KEY" in key else f" {key!r}"
                 self.refuse(f"its privkey{shown} is not a file")
 
@@ -290,14 +302,15 @@ class Options:
 def _option_names(role: str, declared: Declared) -> tuple[tuple[str, ...], frozenset[str]]:
     """Return the options that a remote may set, and those that have a global value."""
     overrides, own, shared = declared
-    # Stock cannot build a remote with no overrides, so such a caller gets all that the role has.
+    # Stock cannot build a remote with no overrides, so such a caller gets all the role's options.
     if not overrides:
         overrides, own = tuple(_DEFAULTS[role]), (*_PER_REMOTE_ONLY[role], *own)
-    overrides += tuple(name for name in _DEFAULTS[role] if name in _ALWAYS)
+    overrides += tuple(name for name in _DEFAULTS[role] if name in _ALWAYS_ACCEPTED)
     return tuple(dict.fromkeys(overrides + own)), frozenset(overrides + shared)
 
 
-def _is_default(opts: config.Opts, role: str) -> bool:
+def _is_default_depth(opts: config.Opts, role: str) -> bool:
+    """Return whether the role's global depth is Salt's default, and not in any config file."""
     key = f"{role}_depth"
     return key in salt.config.DEFAULT_MASTER_OPTS and key not in _written_keys(
         opts.get("conf_file"), opts.get("default_include")
@@ -313,7 +326,7 @@ def _written_keys(conf_file: str | None, default_include: str | None) -> frozens
     return frozenset(saved)
 
 
-def tidy_path(path: str) -> str:
-    """Return a ``root`` or ``mountpoint`` as plain names between single slashes."""
+def normalize_path(path: str) -> str:
+    """Normalise a ``root`` or ``mountpoint``: no scheme, no ``.``, and no surplus slashes."""
     names = path.split("://", 1)[-1].split("/")
     return "/".join(name for name in names if name not in ("", "."))

@@ -1,4 +1,4 @@
-"""The git_pillar role."""
+"""The git_pillar role: our replacement for Salt's ``GitPillar``."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.entries import git_blocks
 from saltext.hotpath._git.remote import Fetched, cache_folder, update
 from saltext.hotpath._git.role import CheckoutRole, remove_other_caches
-from saltext.hotpath._native import GitError, GitRemote, GitSnapshot
+from saltext.hotpath._native import FetchReason, GitError, GitRemote, GitSnapshot
 
 log = logging.getLogger(__name__)
 
-#: On-demand pillar uses remotes that are in no config, so their caches are kept for a while.
+#: On-demand pillar uses remotes that are in no config. Their caches are kept for this many seconds.
 _KEEP_UNCONFIGURED = 24 * 3600
 
 
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
     root: str
     mountpoint: str
-    #: Keeps equal snapshots apart, since Salt tells pillar remotes by their folders.
+    #: Keeps equal snapshots apart, because Salt identifies pillar remotes by their folders.
     label: str
 
 
@@ -35,19 +35,19 @@ class PillarRemote(CheckoutRemote):
         # Entries that differ only in name or root share a cache, and so a commit.
         return f"{GitRemote.without_login(self.options.written)}\n{self.connection.refspecs}"
 
-    def _asked_for(self) -> str:
+    def _requested_env(self) -> str:
         return str(self.opts.get("pillarenv") or self.opts.get("saltenv") or "base")
 
     def get_checkout_target(self) -> str:
         if self.branch != "__env__":
             return self.branch
-        asked_for = self._asked_for()
-        return self.all_saltenvs or (self.base if asked_for == "base" else asked_for)
+        requested_env = self._requested_env()
+        return self.all_saltenvs or (self.base if requested_env == "base" else requested_env)
 
     def pillarenv(self) -> str:
         """Return the pillar environment that this remote is part of."""
         if self.branch == "__env__" and self.all_saltenvs:
-            return self._asked_for()
+            return self._requested_env()
         target = self.get_checkout_target()
         is_base = target == self.base or self.branch == "HEAD"
         return self.options.text("env") or ("base" if is_base else target)
@@ -55,19 +55,19 @@ class PillarRemote(CheckoutRemote):
     def _layout(self) -> Layout:
         return Layout(self.root(), self.mountpoint(), f"{self.name} {self.options.text('env')}")
 
-    def snapshot(self, compile_: scope.Compile, *, fetch: bool) -> GitSnapshot | None:
-        """Return the files of this remote's ref or, if they cannot be had, the last good ones."""
+    def snapshot(self, compile_: scope.PillarCompile, *, fetch: bool) -> GitSnapshot | None:
+        """Return the snapshot of this remote's ref or, if that fails, the last good snapshot."""
         ref = self.get_checkout_target()
         key = (self.native.folder, ref, self.fallback)
         try:
             snapshot = self._newest(compile_, key, fetch=fetch)
         except (UnavailableError, GitError) as error:
-            found = compile_.commits.get(key)
-            snapshot = self._last_good(found.ref if found else ref, str(error))
+            resolved_ref, _ = compile_.commits.get(key, (ref, None))
+            snapshot = self._last_good(resolved_ref, str(error))
             if snapshot is None:
                 if isinstance(error, UnavailableError):
                     raise
-                self.mend(error)
+                self.repair_cache(error)
                 compile_.commits.pop(key, None)
                 snapshot = self._newest(compile_, key, fetch=False)
         if snapshot is not None:
@@ -75,7 +75,7 @@ class PillarRemote(CheckoutRemote):
         return snapshot
 
     def _newest(
-        self, compile_: scope.Compile, key: tuple[str, str, str | None], *, fetch: bool
+        self, compile_: scope.PillarCompile, key: tuple[str, str, str | None], *, fetch: bool
     ) -> GitSnapshot | None:
         ref = self.get_checkout_target()
         configured = self.branch != "__env__" or ref in (self.base, self.all_saltenvs)
@@ -83,7 +83,8 @@ class PillarRemote(CheckoutRemote):
         if found is None:
             return None
         compile_.commits[key] = found
-        snapshot = self.native.snapshot(found.ref, found.commit, self._layout())
+        resolved_ref, commit = found
+        snapshot = self.native.snapshot(resolved_ref, commit, self._layout())
         self.log_warnings()
         if snapshot is None:
             log.error("Root path '%s' not present in git_pillar remote '%s'", self.root(), self.id)
@@ -103,15 +104,15 @@ class PillarRemote(CheckoutRemote):
         return snapshot
 
     def checkout(self, fetch_on_fail: bool = True) -> str | None:
-        """The folder stays as it is until the next call, or for as long as this object lives."""
+        """Return the snapshot's folder, which stays pinned until the next call on this object."""
         try:
-            self._held = self.snapshot(
-                scope.pillar_compile.get() or scope.Compile(), fetch=fetch_on_fail
+            self._pinned = self.snapshot(
+                scope.pillar_compile.get() or scope.PillarCompile(), fetch=fetch_on_fail
             )
         except (UnavailableError, GitError) as error:
             log.error("Failed to checkout git_pillar remote '%s': %s", self.id, error)
             return None
-        return self._held and os.path.join(self._held.path, self.mountpoint()).rstrip("/")
+        return self._pinned and os.path.join(self._pinned.path, self.mountpoint()).rstrip("/")
 
 
 class GitPillar(CheckoutRole[PillarRemote]):
@@ -126,7 +127,7 @@ class GitPillar(CheckoutRole[PillarRemote]):
         declared: Declared | None = None,
     ) -> None:
         super().__init__(opts, entries, cache_root, declared)
-        #: Each folder and its environment. They stay as they are for as long as this object lives.
+        #: Each snapshot's folder and its environment. They are pinned while this object lives.
         self.pillar_dirs: dict[str, str] = {}
         self.pillar_linked_dirs: list[str] = []
         self._snapshots: list[GitSnapshot] = []
@@ -134,14 +135,18 @@ class GitPillar(CheckoutRole[PillarRemote]):
 
     def checkout(self, fetch_on_fail: bool = True) -> None:
         self.pillar_dirs, self.pillar_linked_dirs, self._snapshots = {}, [], []
-        compile_ = scope.pillar_compile.get() or scope.Compile()
-        # Salt would skip the others, so they need neither hold up this compile nor fail it.
-        only = self.opts.get("pillarenv")
-        remotes = [it for it in self.remotes if not only or it.pillarenv() in (only, "__env__")]
+        compile_ = scope.pillar_compile.get() or scope.PillarCompile()
+        # Salt skips the remotes of other environments, so they must not delay or fail this compile.
+        pillarenv = self.opts.get("pillarenv")
+        remotes = [
+            remote
+            for remote in self.remotes
+            if not pillarenv or remote.pillarenv() in (pillarenv, "__env__")
+        ]
         # A masterless minion has just fetched.
         fetch = fetch_on_fail and not self._has_fetched
         new = [remote for remote in remotes if fetch and remote.native.revision() is None]
-        update(self.opts, new, "missing")
+        update(self.opts, new, FetchReason.EMPTY_CACHE)
         for remote in remotes:
             try:
                 self._add(remote, compile_, fetch=fetch and remote not in new)
@@ -151,16 +156,17 @@ class GitPillar(CheckoutRole[PillarRemote]):
     def fetch_remotes(self, remotes: object = None) -> bool:
         is_masterless = self.opts.get("__role") == "minion"
         self._has_fetched = is_masterless and not remotes
-        # On a master, this is on-demand pillar. No schedule covers it, so it fetches if it can.
+        # During a compile on a master this is on-demand pillar, which no schedule covers. It
+        # fetches if it can do so without waiting.
         is_reader = scope.pillar_compile.get() is not None and not is_masterless
-        occasion = "incidental" if is_reader else "requested"
-        return any(update(self.opts, self._chosen(remotes), occasion).values())
+        reason = FetchReason.OPPORTUNISTIC if is_reader else FetchReason.EXPLICIT
+        return any(update(self.opts, self._select(remotes), reason).values())
 
     def clear_old_remotes(self) -> bool:
-        # The other git ext_pillars of the config have their caches here too.
+        # Unknown caches are kept for a while: they may belong to another git ext_pillar.
         return remove_other_caches(self.cache, self.role, self.remotes, _KEEP_UNCONFIGURED)
 
-    def _add(self, remote: PillarRemote, compile_: scope.Compile, *, fetch: bool) -> None:
+    def _add(self, remote: PillarRemote, compile_: scope.PillarCompile, *, fetch: bool) -> None:
         snapshot = remote.snapshot(compile_, fetch=fetch)
         if snapshot is not None:
             self._snapshots.append(snapshot)
@@ -175,18 +181,18 @@ def configured_blocks(opts: config.Opts) -> list[list[object]]:
 
 
 def update_on_schedule(opts: config.Opts, pillars: Iterable[GitPillar]) -> None:
-    """Update the remotes of all of a master's git ``ext_pillar`` entries, side by side."""
+    """Update the remotes of all of a master's git ``ext_pillar`` entries, in parallel."""
     remotes = [remote for pillar in pillars for remote in pillar.remotes]
     remove_other_caches(cache_folder(opts), GitPillar.role, remotes, _KEEP_UNCONFIGURED)
-    update(opts, remotes, "due")
+    update(opts, remotes, FetchReason.SCHEDULED)
 
 
 def update_on_request(opts: config.Opts, branch: object, repo: object) -> dict[str, Fetched]:
-    """Update, side by side, the remotes that the arguments of ``git_pillar.update`` choose."""
+    """Update, in parallel, the remotes that the arguments of ``git_pillar.update`` select."""
     remotes = [
         remote
-        for entry in configured_blocks(opts)
-        for remote in GitPillar(opts, entry).remotes
+        for block in configured_blocks(opts)
+        for remote in GitPillar(opts, block).remotes
         if branch in (None, remote.branch) and repo in (None, remote.url, remote.name)
     ]
-    return update(opts, remotes, "requested")
+    return update(opts, remotes, FetchReason.EXPLICIT)

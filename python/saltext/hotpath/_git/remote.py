@@ -1,4 +1,4 @@
-"""One remote, as Salt's runners see it, and the updating of several."""
+"""A remote with the interface of Salt's ``GitProvider``, and the functions that update remotes."""
 
 from __future__ import annotations
 
@@ -19,14 +19,21 @@ from salt.exceptions import GitLockError
 from saltext.hotpath import config
 from saltext.hotpath._core import alerts, log_once
 from saltext.hotpath._git import NAME, NeedsStockError, scope
-from saltext.hotpath._git.options import Options, tidy_path
-from saltext.hotpath._native import GitLock, GitLockHolder, GitRemote, GitReport, GitUpdates
+from saltext.hotpath._git.options import Options, normalize_path
+from saltext.hotpath._native import (
+    FetchReason,
+    GitFetchPool,
+    GitLock,
+    GitLockHolder,
+    GitRemote,
+    GitReport,
+)
 
 log = logging.getLogger(__name__)
 
 #: What Salt's ``fetch`` returns: True if something changed, None if not, and False on failure.
 Fetched = Optional[bool]
-#: What was done, and what could not be.
+#: Salt's result of locking or unlocking: messages of success, and error messages.
 Messages = tuple[list[str], list[str]]
 
 
@@ -41,7 +48,7 @@ class Remote:
         self.opts = opts
         self.options = options
         self.role = options.role
-        #: Safe to show, unlike `url`.
+        #: The redacted remote, which is safe to show, unlike `url`.
         self.id = options.id
         self.url = options.url
         self.branch = options.branch
@@ -65,7 +72,7 @@ class Remote:
                 setattr(self, name, value)
 
     def identity(self) -> str:
-        """Return what tells this remote's cache from others. A new password keeps the cache."""
+        """Return the text whose hash names the cache. A new password does not change it."""
         return f"{GitRemote.without_login(self.options.written)}\n{self.name}"
 
     @property
@@ -85,12 +92,14 @@ class Remote:
     def newer_stock_clone(self, stock_cache: str) -> str | None:
         """Return stock's clone of this remote, if stock has fetched since we last did."""
         folder = glob.escape(os.path.join(stock_cache, self.stock_name()))
-        places = ("*/.git", "*/*/.git", "*")
+        patterns = ("*/.git", "*/*/.git", "*")
         filled, now, found = self.native.last_filled(), time.time(), []
-        for path in (path for it in places for path in glob.glob(f"{folder}/{it}/FETCH_HEAD")):
+        for path in (
+            path for pattern in patterns for path in glob.glob(f"{folder}/{pattern}/FETCH_HEAD")
+        ):
             with contextlib.suppress(OSError):
                 status, clone = os.stat(path), os.path.dirname(path)
-                # A fetch that fails empties this file. That clone is old, but better than nothing.
+                # A failed fetch empties this file. Such a clone is old, but better than none.
                 succeeded = status.st_size > 0
                 if (succeeded and filled < status.st_mtime < now) or (
                     not filled and (succeeded or _has_refs(clone))
@@ -109,7 +118,7 @@ class Remote:
         return self._path("mountpoint", tgt_env)
 
     def _path(self, option: str, saltenv: str) -> str:
-        return tidy_path(self.options.text(option))
+        return normalize_path(self.options.text(option))
 
     def get_cachedir(self) -> str:
         return self.native.folder
@@ -117,8 +126,9 @@ class Remote:
     get_salt_working_dir = get_cachedir
 
     def fetch(self) -> Fetched:
-        folder, done = self.native.folder, scope.fetched.get() or {}
-        return (done if folder in done else update(self.opts, [self], "requested"))[folder]
+        """Update this remote, unless the ``git_pillar.update`` runner has just done so."""
+        folder, done = self.native.folder, scope.prefetched.get() or {}
+        return (done if folder in done else update(self.opts, [self], FetchReason.EXPLICIT))[folder]
 
     def _get_lock_file(self, lock_type: str = "update") -> str:
         return self.native.lock_path()
@@ -127,7 +137,7 @@ class Remote:
         return GitLock(self._get_lock_file(), global_lock=self.connection.global_lock)
 
     def lock(self) -> Messages:
-        """Stop updates until the lock is cleared."""
+        """Take a manual lock, which stops updates until it is cleared."""
         try:
             taken = self._lock().acquire()
             if isinstance(taken, GitLockHolder):
@@ -136,20 +146,20 @@ class Remote:
             taken.make_manual()
         except OSError as error:
             return [], [f"Unable to set update lock for {self.id}: {error}"]
-        return [f"Set update lock for {self._described()}"], []
+        return [f"Set update lock for {self._description()}"], []
 
     @contextlib.contextmanager
     def gen_lock(
         self, lock_type: str = "update", timeout: float = 0, poll_interval: float = 0.5
     ) -> Iterator[bool]:
-        """Stop updates for the length of a ``with`` block. No other kind of lock is needed."""
+        """Hold the update lock during a ``with`` block. Other types of lock are not needed."""
         if lock_type != "update":
             yield True
             return
         deadline = time.monotonic() + timeout
         while isinstance(taken := self._lock().acquire(), GitLockHolder):
             if time.monotonic() >= deadline:
-                raise GitLockError(errno.EEXIST, f"{self._described()} is locked: {taken}")
+                raise GitLockError(errno.EEXIST, f"{self._description()} is locked: {taken}")
             time.sleep(min(poll_interval, timeout))
         try:
             yield True
@@ -157,23 +167,24 @@ class Remote:
             taken.release()
 
     def clear_lock(self, lock_type: str = "update") -> Messages:
-        """Undo `lock`. ``git_pillar.update`` calls this after each fetch, and must undo nothing."""
-        if lock_type == "update" and scope.fetched.get() is None:
+        """Clear a manual lock, unless this is the call that follows ``git_pillar.update``."""
+        if lock_type == "update" and scope.prefetched.get() is None:
             with contextlib.suppress(OSError):
                 if (holder := self._lock().holder()) and holder.state == "manual":
                     return self.break_lock()
         return [], []
 
     def break_lock(self) -> Messages:
+        """Remove the update lock's file, whoever holds it."""
         try:
             os.remove(self._get_lock_file())
         except FileNotFoundError:
             return [], []
         except OSError as error:
             return [], [f"Unable to remove update lock for {self.id}: {error}"]
-        return [f"Removed update lock for {self._described()}"], []
+        return [f"Removed update lock for {self._description()}"], []
 
-    def _described(self) -> str:
+    def _description(self) -> str:
         text = f"{self.role} remote '{self.id}'"
         if identify := getattr(salt.utils.platform, "get_machine_identifier", None):
             text += f" on machine_id '{identify().get('machine_id', 'no_machine_id_available')}'"
@@ -185,19 +196,19 @@ def _has_refs(clone: str) -> bool:
     return any(loose) or os.path.exists(os.path.join(clone, "packed-refs"))
 
 
-def update(opts: config.Opts, remotes: Sequence[Remote], occasion: str) -> dict[str, Fetched]:
-    """Update `remotes` side by side, and return the results by cache folder."""
+def update(opts: config.Opts, remotes: Sequence[Remote], reason: FetchReason) -> dict[str, Fetched]:
+    """Update `remotes` in parallel, and return the results by cache folder."""
     ended: dict[str, Fetched] = {}
-    for some in updating(opts, [(remote, occasion) for remote in remotes]):
-        ended.update(some)
+    for results in run_updates(opts, [(remote, reason) for remote in remotes]):
+        ended.update(results)
     return ended
 
 
 def fetch_history(opts: config.Opts, remotes: Sequence[Remote], commit: str) -> bool:
-    """Fetch what `depth` has left out, since `commit` may be there. Say if a ref has moved too."""
-    results = update(opts, remotes, "history")
+    """Fetch the whole history, since `commit` may be in it. Return whether any ref has moved."""
+    results = update(opts, remotes, FetchReason.UNSHALLOW)
     for remote in remotes:
-        if remote.native.may_hide(commit, remote.ref_types):
+        if remote.native.may_be_beyond_depth(commit, remote.ref_types):
             log_once.warning(
                 f"A commit beyond the depth of {remote.role} remote '{remote.id}' was asked for. "
                 "It cannot be served until an update has brought the whole history"
@@ -205,22 +216,25 @@ def fetch_history(opts: config.Opts, remotes: Sequence[Remote], commit: str) -> 
     return any(results.values())
 
 
-def updating(opts: config.Opts, jobs: Sequence[tuple[Remote, str]]) -> Iterator[dict[str, Fetched]]:
-    """Run the updates. Many times a second, yield the results of those that ended, by folder."""
-    jobs = list({remote.native.folder: (remote, occasion) for remote, occasion in jobs}.values())
-    most_at_once = config.GIT_PARALLEL.read(opts)
-    updates = GitUpdates([(remote.native, occasion) for remote, occasion in jobs], most_at_once)
-    with contextlib.closing(updates):
-        while (ended := updates.advance()) is not None:
+def run_updates(
+    opts: config.Opts, jobs: Sequence[tuple[Remote, FetchReason]]
+) -> Iterator[dict[str, Fetched]]:
+    """Run the updates. Several times a second, yield the newly ended ones' results by folder."""
+    # Remotes that share a cache are updated once.
+    jobs = list({remote.native.folder: (remote, reason) for remote, reason in jobs}.values())
+    max_parallel = config.GIT_PARALLEL.read(opts)
+    pool = GitFetchPool([(remote.native, reason) for remote, reason in jobs], max_parallel)
+    with contextlib.closing(pool):
+        while (ended := pool.advance()) is not None:
             results = {}
             for report in ended:
-                remote, occasion = jobs[report.place]
-                _alert(remote, report)
-                results[remote.native.folder] = _log_outcome(remote, occasion, report)
+                remote, reason = jobs[report.index]
+                _fire_alerts(remote, report)
+                results[remote.native.folder] = _log_outcome(remote, reason, report)
             yield results
 
 
-def _alert(remote: Remote, report: GitReport) -> None:
+def _fire_alerts(remote: Remote, report: GitReport) -> None:
     def fire(tag: str, subject: str, **data: object) -> None:
         alerts.fire(remote.opts, tag, subject, {"role": remote.role, "remote": remote.id, **data})
 
@@ -228,28 +242,28 @@ def _alert(remote: Remote, report: GitReport) -> None:
         (pid, age), path = report.dead_holder, os.path.join(remote.native.folder, "update.lk")
         fire("git/lock/recovered", path, type="update", path=path, pid=pid, age=age)
     if report.started_failing:
-        fire("git/remote/failing", remote.native.folder, error=report.reason)
+        fire("git/remote/failing", remote.native.folder, error=report.message)
     if report.recovered_after is not None:
         fire("git/remote/recovered", remote.native.folder, failed_for=report.recovered_after)
 
 
-def _log_outcome(remote: Remote, occasion: str, report: GitReport) -> Fetched:
+def _log_outcome(remote: Remote, reason: FetchReason, report: GitReport) -> Fetched:
     subject = f"{remote.role} remote '{remote.id}'"
     for notice in report.notices:
         log.warning("Updating %s: %s", subject, notice)
     if report.outcome in ("changed", "unchanged"):
         log.debug("%s is %s", subject, report.outcome)
         return True if report.outcome == "changed" else None
-    if occasion.startswith("import"):
-        log.info("Stock's cache of %s was not taken over: %s", subject, report.reason)
-    elif report.outcome == "locked" and occasion == "history":
-        log.debug("%s is locked: %s", subject, report.reason)
+    if reason.is_import:
+        log.info("Stock's cache of %s was not imported: %s", subject, report.message)
+    elif report.outcome == "locked" and reason == FetchReason.UNSHALLOW:
+        log.debug("%s is locked: %s", subject, report.message)
     elif report.outcome == "locked":
         log.warning(
             "Update lock file is present for %s, skipping: %s. To remove it, run "
             "'salt-run cache.clear_git_lock %s type=update'.",
-            *(subject, report.reason, remote.role),
+            *(subject, report.message, remote.role),
         )
     else:
-        log.error("Error occurred fetching %s: %s", subject, report.reason)
+        log.error("Error occurred fetching %s: %s", subject, report.message)
     return False

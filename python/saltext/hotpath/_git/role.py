@@ -1,4 +1,7 @@
-"""What the three roles share: the part of Salt's ``GitBase`` that the rest of Salt calls."""
+"""The base class of the three roles, with the methods of Salt's ``GitBase`` that Salt calls.
+
+A role is Salt's word for one use of git: ``gitfs``, ``git_pillar`` or ``winrepo``.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,14 @@ from saltext.hotpath._git import NAME, Declared
 from saltext.hotpath._git.checkout import CheckoutRemote
 from saltext.hotpath._git.entries import usable
 from saltext.hotpath._git.options import Options
-from saltext.hotpath._git.remote import Messages, Remote, cache_folder, update, updating
-from saltext.hotpath._native import GitLock, GitLockHolder, GitRemote
+from saltext.hotpath._git.remote import Messages, Remote, cache_folder, run_updates, update
+from saltext.hotpath._native import FetchReason, GitLock, GitLockHolder, GitRemote
 
 R = TypeVar("R", bound=Remote)
 C = TypeVar("C", bound=CheckoutRemote)
 
 
-class Role(abc.ABC, Generic[R]):
+class GitRole(abc.ABC, Generic[R]):
     provider = NAME
     role: ClassVar[str]
     remote_class: type[R]
@@ -42,7 +45,7 @@ class Role(abc.ABC, Generic[R]):
         self.init_remotes(entries, *(declared or ()))
 
     def _cache_folder(self) -> str:
-        """A caller with a `cache_root` of its own must not share, or clear, the master's cache."""
+        """Return our cache's root. A caller with its own `cache_root` stays out of the master's."""
         usual = os.path.join(self.opts["cachedir"], self.role)
         if os.path.normpath(self.cache_root) == os.path.normpath(usual):
             return cache_folder(self.opts)
@@ -53,18 +56,19 @@ class Role(abc.ABC, Generic[R]):
     ) -> None:
         opts, declared = self.opts, Declared.of(*args, **kwargs)
         self.remotes = [
-            self.remote_class(opts, Options(self.role, opts, it, declared), self.cache)
-            for it in usable(self.role, opts, remotes)
+            self.remote_class(opts, Options(self.role, opts, entry, declared), self.cache)
+            for entry in usable(self.role, opts, remotes)
         ]
         for remote in self.remotes:
             remote.expose_options()
-        self._refuse_namesakes()
-        clones = ((it, it.newer_stock_clone(self.cache_root)) for it in self.remotes)
-        for _ in updating(opts, [(it, f"import {clone}") for it, clone in clones if clone]):
+        self._reject_duplicates()
+        clones = ((remote, remote.newer_stock_clone(self.cache_root)) for remote in self.remotes)
+        imports = [(remote, FetchReason.import_from(clone)) for remote, clone in clones if clone]
+        for _ in run_updates(opts, imports):
             pass
 
-    def _refuse_namesakes(self) -> None:
-        """Stock refuses these, so the config stays one that can be switched back."""
+    def _reject_duplicates(self) -> None:
+        """Refuse duplicate remotes as stock does, so that the config can be switched back."""
         seen = set()
         for remote in self.remotes:
             if remote.branch == "__env__":
@@ -74,24 +78,32 @@ class Role(abc.ABC, Generic[R]):
                 remote.options.refuse("it conflicts with another. Give each a 'name' of its own")
             seen.add(key)
 
-    def _chosen(self, wanted: Any) -> list[R]:
+    def _select(self, wanted: Any) -> list[R]:
         """Return the remotes that `wanted` names: by name, by URL, or by ``(id, name)``."""
         if not wanted:
             return self.remotes
         items = wanted if isinstance(wanted, (list, tuple)) else str(wanted).split(",")
-        keys = {tuple(it) if isinstance(it, (list, tuple)) else str(it).strip() for it in items}
+        keys = {
+            tuple(item) if isinstance(item, (list, tuple)) else str(item).strip() for item in items
+        }
         return [
-            it
-            for it in self.remotes
-            if keys & {it.name, it.url, (it.id, it.name), (it.options.written, it.name)}
+            remote
+            for remote in self.remotes
+            if keys
+            & {
+                remote.name,
+                remote.url,
+                (remote.id, remote.name),
+                (remote.options.written, remote.name),
+            }
         ]
 
     def fetch_remotes(self, remotes: Any = None) -> bool:
-        return any(update(self.opts, self._chosen(remotes), "requested").values())
+        return any(update(self.opts, self._select(remotes), FetchReason.EXPLICIT).values())
 
     @abc.abstractmethod
     def clear_old_remotes(self) -> bool:
-        """Remove what is left of remotes that the config has lost. Say if there was any."""
+        """Remove the files of remotes that have left the config. Return whether there were any."""
 
     def lock(self, remote: object = None) -> Messages:
         return self._for_each(remote, Remote.lock)
@@ -102,12 +114,15 @@ class Role(abc.ABC, Generic[R]):
 
     def _for_each(self, pattern: object, action: Callable[[Remote], Messages]) -> Messages:
         results = [
-            action(it) for it in self.remotes if fnmatch.fnmatch(it.url, str(pattern or "*"))
+            action(remote)
+            for remote in self.remotes
+            if fnmatch.fnmatch(remote.url, str(pattern or "*"))
         ]
-        return [it for done, _ in results for it in done], [it for _, bad in results for it in bad]
+        successes = [message for messages, _ in results for message in messages]
+        return successes, [error for _, errors in results for error in errors]
 
     def clear_cache(self) -> list[str]:
-        """Stock's cache goes too, or ours would be filled from it again."""
+        """Remove stock's cache as well as ours, which would otherwise be imported from it again."""
         errors = []
         stock_lists = os.path.join(self.opts["cachedir"], "file_lists", self.role)
         ours = GitRemote.role_folder(self.cache, self.role)
@@ -121,7 +136,7 @@ class Role(abc.ABC, Generic[R]):
         return errors
 
 
-class CheckoutRole(Role[C]):
+class CheckoutRole(GitRole[C]):
     def update(self, remotes: Any = None) -> None:
         self.fetch_remotes(remotes)
 
@@ -130,11 +145,16 @@ class CheckoutRole(Role[C]):
 
 
 def remove_other_caches(
-    top: str, role: str, remotes: Iterable[Remote], idle_for: float = 0
+    root: str, role: str, remotes: Iterable[Remote], idle_for: float = 0
 ) -> bool:
-    """Remove the caches of remotes that are no longer configured, and say if there were any."""
-    folder = GitRemote.role_folder(top, role)
-    found = {os.path.join(folder, it) for it in os.listdir(folder)} if os.path.isdir(folder) else ()
+    """Remove the caches of `role` that belong to none of `remotes`. Return whether there were any.
+
+    A cache stays if it is locked, or if it has changed in the last `idle_for` seconds.
+    """
+    folder = GitRemote.role_folder(root, role)
+    found = (
+        {os.path.join(folder, name) for name in os.listdir(folder)} if os.path.isdir(folder) else ()
+    )
     removed = False
     for cache in set(found) - {remote.native.folder for remote in remotes}:
         with contextlib.suppress(OSError):

@@ -1,4 +1,7 @@
-"""The winrepo role. Its checkouts are where stock puts them, since ``file_roots`` serves them."""
+"""The winrepo role: our replacement for Salt's ``WinRepo``.
+
+The checkouts are where stock puts them, because ``file_roots`` serves them from there.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,13 @@ from saltext.hotpath._native import GitError
 
 log = logging.getLogger(__name__)
 
-#: Nothing runs winrepo's updates by itself, so a cache may rest for long and still be in use.
+#: How many seconds an unused cache is kept. winrepo has no schedule, so updates can be far apart.
 _KEEP_UNUSED = 30 * 24 * 3600
 
 
-class PackageRemote(CheckoutRemote):
+class WinRepoRemote(CheckoutRemote):
     name: str
-    #: Where it is checked out. Its role says.
+    #: The folder of its checkout, which `WinRepo.init_remotes` sets.
     target = ""
 
     def __init__(self, opts: config.Opts, options: Options, cache: str | None = None) -> None:
@@ -31,7 +34,7 @@ class PackageRemote(CheckoutRemote):
         last = self.url.rstrip("/").rsplit("/", 1)[-1]
         self.name = self.name or (last[:-4] if last.lower().endswith(".git") else last)
         if {"", ".", ".."} & set(self.name.split("/")):
-            options.refuse(f"its name, {self.name!r}, is no folder under the winrepo directory")
+            options.refuse(f"its name, {self.name!r}, is not a folder under the winrepo directory")
 
     def checkout(self, fetch_on_fail: bool = True) -> str | None:
         try:
@@ -48,12 +51,12 @@ class PackageRemote(CheckoutRemote):
         return self.target
 
 
-class WinRepo(CheckoutRole[PackageRemote]):
+class WinRepo(CheckoutRole[WinRepoRemote]):
     role = "winrepo"
-    remote_class = PackageRemote
+    remote_class = WinRepoRemote
 
     def _cache_folder(self) -> str:
-        """Its `cache_root` is served to minions, so the cache stays out of it."""
+        """Keep the cache out of winrepo's `cache_root`, which is served to minions."""
         return cache_folder(self.opts)
 
     def init_remotes(
@@ -71,12 +74,20 @@ class WinRepo(CheckoutRole[PackageRemote]):
 
     def checkout(self, fetch_on_fail: bool = True) -> None:
         fetch = fetch_on_fail and not self._has_fetched
-        self.winrepo_dirs = {it.id: it.target for it in self.remotes if it.checkout(fetch)}
+        self.winrepo_dirs = {
+            remote.id: remote.target for remote in self.remotes if remote.checkout(fetch)
+        }
 
     def clear_old_remotes(self) -> bool:
-        """Remove each folder of the winrepo directory that is no remote's, as ``clean`` asks."""
+        """Remove the folders in the winrepo directory that belong to no remote, for ``clean``."""
         remove_other_caches(self.cache, self.role, self.remotes, _KEEP_UNUSED)
-        kept = {"hash", "refs", "links", "work", *(it.name.split("/")[0] for it in self.remotes)}
+        kept = {
+            "hash",
+            "refs",
+            "links",
+            "work",
+            *(remote.name.split("/")[0] for remote in self.remotes),
+        }
         names = os.listdir(self.cache_root) if os.path.isdir(self.cache_root) else []
         paths = (os.path.join(self.cache_root, name) for name in names if name not in kept)
         old = [path for path in paths if os.path.isdir(path) and not os.path.islink(path)]

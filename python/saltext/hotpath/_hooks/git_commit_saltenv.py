@@ -26,7 +26,7 @@ def wrap(state: ModuleType) -> None:
             return False
         opts = self._hs.opts
         is_on = parts.is_on(_git.PART, opts) or _git.serves("gitfs", opts)
-        # Looking a saltenv up also makes it known, so one without states must not be.
+        # `self[saltenv]` also registers the saltenv, so check first that it has any states.
         return is_on and bool(self._hs.client.list_states(saltenv)) and bool(self[saltenv])
 
     state.LazyAvailStates.__contains__ = contains

@@ -1,6 +1,7 @@
 """Keeps a master's own file clients from waiting for an update.
 
-Opening one updates the file server. Pillar templates, reactors and orchestrations all open one.
+Opening a file client updates the file server. Pillar templates, reactors and orchestrations all
+open one.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ def wrap(fileserver: ModuleType) -> None:
 
     @functools.wraps(stock)
     def init(self: Any, opts: Any, **kwargs: Any) -> None:
-        # A masterless minion has no other updates than these.
-        occasion = "requested" if opts.get("__role") == "minion" else "incidental"
-        with scope.setting(scope.occasion, occasion):
+        # A masterless minion has no other updates than these, so it must wait for them.
+        is_master = opts.get("__role") != "minion"
+        with scope.setting(scope.is_opening_file_client, is_master):
             stock(self, opts, **kwargs)
 
     fileserver.FSChan.__init__ = init

@@ -1,6 +1,7 @@
-"""Keeps a masterless minion from cloning each gitfs remote anew at each start.
+"""Keeps a masterless minion from cloning each gitfs remote again at each start.
 
-From Salt 3008.7 on it first syncs its grains, with a temporary ``cachedir``.
+From Salt 3008.7 on, the minion first syncs its grains with a temporary ``cachedir``. This hook
+tells the provider the real one.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def wrap(minion: ModuleType) -> None:
 
     @functools.wraps(stock)
     def _sync_grains(opts: Any) -> Any:
-        with scope.setting(scope.lasting_cachedir, opts.get("cachedir")):
+        with scope.setting(scope.real_cachedir, opts.get("cachedir")):
             return stock(opts)
 
     vars(minion)["_sync_grains"] = _sync_grains

@@ -1,6 +1,7 @@
-"""Gives each pillar compile one commit of each remote, and puts what is missing in ``_errors``.
+"""Gives each pillar compile one commit of each remote, and lists failed remotes in ``_errors``.
 
-Raising from the ``git`` ext_pillar would do the second, but lose the data of its other remotes.
+An exception from the ``git`` ext_pillar would also reach ``_errors``, but would lose the data of
+that ext_pillar's other remotes.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def ext_pillar(self: Any, *args: Any, **kwargs: Any) -> Any:
-        compile_ = scope.Compile(getattr(self, "ext", None))
+        compile_ = scope.PillarCompile(getattr(self, "ext", None))
         with scope.setting(scope.pillar_compile, compile_):
             result = stock(self, *args, **kwargs)
         compile_.release_snapshots()

@@ -1,6 +1,6 @@
-"""Mends two runners. Salt's loader runs its own copy of each module, so the hook is on the loader.
+"""Patches two runners. The hook is on Salt's loader, which runs its own copy of each module.
 
-``winrepo.update_git_repos`` passes over all providers when pygit2 and GitPython are missing, and
+``winrepo.update_git_repos`` uses no provider at all if pygit2 and GitPython are missing, and
 ``git_pillar.update`` fetches one remote after the other.
 """
 
@@ -25,29 +25,29 @@ def wrap(lazy: ModuleType) -> None:
     def process_virtual(self: Any, mod: Any, module_name: str, *args: Any, **kwargs: Any) -> Any:
         is_ours = module_name in ("winrepo", "git_pillar") and self.tag == "runners"
         if is_ours and _git.serves(module_name, self.opts):
-            _mend(mod, module_name)
+            _patch(mod, module_name)
         return stock(self, mod, module_name, *args, **kwargs)
 
     lazy.LazyLoader._process_virtual = process_virtual
 
 
-def _mend(runner: Any, name: str) -> None:
+def _patch(runner: Any, name: str) -> None:
     if name == "winrepo":
         runner._legacy_git = lambda: False
         return
     try:
         stock = require(runner, "update", "branch", "repo")
     except UnknownShapeError:
-        return  # It is as right without this, only slower.
+        return  # The runner still works, only more slowly.
     if not hasattr(stock, "__wrapped__"):
-        runner.update = _fetching_first(stock, lambda: runner.__opts__)
+        runner.update = _with_prefetch(stock, lambda: runner.__opts__)
 
 
-def _fetching_first(stock: Callable[..., Any], opts: Callable[[], config.Opts]) -> Any:
+def _with_prefetch(stock: Callable[..., Any], opts: Callable[[], config.Opts]) -> Any:
     @functools.wraps(stock)
     def update(branch: object = None, repo: object = None) -> Any:
         pillar = importlib.import_module("saltext.hotpath._git.pillar")
-        with scope.setting(scope.fetched, pillar.update_on_request(opts(), branch, repo)):
+        with scope.setting(scope.prefetched, pillar.update_on_request(opts(), branch, repo)):
             return stock(branch, repo)
 
     return update

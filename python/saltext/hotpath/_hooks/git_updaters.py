@@ -1,4 +1,4 @@
-"""Keeps a slow remote from holding up the master's two updating processes."""
+"""Keeps a slow remote from delaying the master's FileserverUpdate and Maintenance processes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def wrap(master: ModuleType) -> None:
         names = {name for backends in self.buckets.values() for name, _ in backends}
         if names.intersection(_GITFS_NAMES) and _git.serves("gitfs", self.opts):
             schedule = _Schedule(self._do_update, self.buckets, self.opts["fileserver_interval"])
-            self.update = schedule.follow
+            self.update = schedule.run_loop
         return stock_run(self)
 
     @functools.wraps(stock_pillar)
@@ -55,23 +55,30 @@ def wrap(master: ModuleType) -> None:
 
 
 class _Schedule:
-    """Stock's loop for each interval, with two changes.
+    """Replaces stock's update loop, of which there is one for each interval.
 
-    Each round of gitfs gets a thread, so that none waits for the last. And all loops end together:
-    in stock the short ones stop early, and the process restarts only when the longest has ended.
+    Each round of gitfs gets its own thread, so that it does not wait for the round before. And all
+    loops end together: in stock, those with a short interval stop early, and the process restarts
+    only when the longest has ended.
     """
 
-    def __init__(self, update: Callable[[Any], None], intervals: Iterable[int], life: int) -> None:
+    def __init__(
+        self, update: Callable[[Any], None], intervals: Iterable[int], lifetime: int
+    ) -> None:
         self._update = update
-        life = max((math.ceil(life / it) * it for it in intervals if it), default=life)
-        self._end = time.monotonic() + life
-        #: The rounds that the process waits for. Later ones only fill that time, and die with it.
+        lifetime = max(
+            (math.ceil(lifetime / interval) * interval for interval in intervals if interval),
+            default=lifetime,
+        )
+        self._end = time.monotonic() + lifetime
+        #: The rounds that delay the restart. Rounds that start after `_end` do not, and die with
+        #: the process.
         self._unfinished: set[threading.Thread] = set()
 
     def _time_left(self) -> float:
         return max(self._end - time.monotonic(), 1 if self._unfinished else 0)
 
-    def follow(self, interval: float, backends: Any, _timeout: float) -> None:
+    def run_loop(self, interval: float, backends: Any, _timeout: float) -> None:
         gitfs = {key: ids for key, ids in backends.items() if key[0] in _GITFS_NAMES}
         others = {key: ids for key, ids in backends.items() if key not in gitfs}
         while self._time_left():
@@ -84,7 +91,7 @@ class _Schedule:
 
     def _start_round(self, backends: Any) -> None:
         def run() -> None:
-            scope.occasion.set("due")
+            scope.is_scheduled.set(True)
             try:
                 self._update(backends)
             finally:
@@ -101,23 +108,24 @@ class _Schedule:
 
 
 class _PillarRounds:
-    """Runs Maintenance's updates beside its loop, and puts off its restart until they have ended.
+    """Runs Maintenance's pillar updates in child processes, and delays its restart until they end.
 
     Otherwise a clone that takes longer than ``maintenance_interval`` would never finish.
     """
 
     def __init__(self, maintenance: Any) -> None:
         self._maintenance = maintenance
-        self._life = int(maintenance.opts["maintenance_interval"])
-        self._end = time.monotonic() + self._life
-        #: The rounds that the process waits for. Later ones only fill that time, and die with it.
+        self._lifetime = int(maintenance.opts["maintenance_interval"])
+        self._end = time.monotonic() + self._lifetime
+        #: The rounds that delay the restart. Rounds that start after `_end` do not, and die with
+        #: the process.
         self._unfinished: set[int] = set()
         self._lock = threading.Lock()
 
     def start(self, work: Callable[[], None]) -> None:
         is_awaited = time.monotonic() < self._end
         try:
-            pid = _in_a_child(work)
+            pid = _run_in_child(work)
         except OSError as error:
             log.error("Skipping one update of git_pillar: %s", error)
             return
@@ -133,14 +141,17 @@ class _PillarRounds:
         with self._lock:
             self._unfinished.discard(pid)
             if not self._unfinished:
-                self._maintenance.restart_interval = self._life
+                self._maintenance.restart_interval = self._lifetime
 
 
-def _in_a_child(work: Callable[[], None]) -> int:
-    """Run `work` in a process that dies with this one, and takes what a fetch allocates with it."""
+def _run_in_child(work: Callable[[], None]) -> int:
+    """Run `work` in a child that dies with this process, and return its pid.
+
+    The memory that a fetch allocates is freed when the child exits.
+    """
     parent = os.getpid()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking beside threads.
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of a fork with threads.
         if pid := os.fork():
             return pid
     try:

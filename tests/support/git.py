@@ -14,7 +14,7 @@ PROVIDERS = tuple(
 _ISOLATED = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
-    # Or each commit leaves a git behind, to work in a folder that the test moves or removes.
+    # Otherwise each commit starts a background git, in a folder that the test moves or removes.
     "GIT_CONFIG_COUNT": "1",
     "GIT_CONFIG_KEY_0": "maintenance.auto",
     "GIT_CONFIG_VALUE_0": "false",
@@ -26,7 +26,7 @@ _ISOLATED = {
 
 
 def git(folder, *arguments):
-    """Run git in `folder`, whatever the user's own config says, and return what it printed."""
+    """Run git in `folder`, ignoring the user's own config, and return what it printed."""
     done = subprocess.run(
         ["git", *arguments],
         cwd=folder,

@@ -12,6 +12,7 @@ BIG = 200_000
 
 
 def noise(seed, size=BIG):
+    """Return reproducible bytes that do not compress."""
     return random.Random(seed).randbytes(size)
 
 
@@ -26,11 +27,12 @@ def served(root, transport):
 
 
 def packs_of(files):
+    """Return the names of the packs in the cache of a `Files`."""
     return {path.name for path in files.cache.rglob("*.pack")}
 
 
 class History(Repository):
-    """Each commit is a second newer than the one before."""
+    """A repository in which each commit is one second newer than the one before."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -42,9 +44,10 @@ class History(Repository):
         return self.git("rev-parse", f"{name}^0")
 
     def push(self, branch, start=None, count=1, files=None):
-        """Point `branch` at `count` new commits on top of `start`, or of nothing, and return it.
+        """Point `branch` at `count` new commits on top of `start`, if given, and return its tip.
 
-        Each changes ``a``, which `text` tells, and one file of 100 in ten folders.
+        Each commit changes the file ``a``, whose content `text` returns, and one of 100 files in
+        ten folders.
         """
         script = [b"reset refs/heads/%s\n" % branch.encode()]
         script += [b"from %s\n" % self.tip(start).encode()] if start else []
@@ -72,7 +75,7 @@ class History(Repository):
         self._import(script)
 
     def add_tags(self, count, is_annotated=True):
-        """Tag the newest commits of master, one tag each as far as there are enough."""
+        """Create `count` tags on the newest commits of master, sharing commits if there are few."""
         commits = self.git("rev-list", f"--max-count={count}", "master").encode().split()
         form = b"reset refs/tags/v%d\nfrom %s\n"
         if is_annotated:

@@ -25,7 +25,11 @@ def _default_opts():
 
 
 def _remove_libgit2_home(folder):
-    """libgit2's home is in the first cache of a process, and later tests' SSH fetches remake it."""
+    """Remove libgit2's home folder at exit.
+
+    It is in the cache of the process's first test, and the SSH fetches of later tests create it
+    again after that test's folder has been removed.
+    """
     ssh = folder / "cache/hotpath/git-v1/home/.ssh"
     with contextlib.suppress(OSError):
         (ssh / "known_hosts").unlink()
@@ -33,6 +37,7 @@ def _remove_libgit2_home(folder):
 
 
 def master_opts(folder, **opts):
+    """Return the options of a master that has the git provider on, and its files in `folder`."""
     atexit.register(_remove_libgit2_home, folder)
     return {
         **copy.deepcopy(_default_opts()),
@@ -95,11 +100,11 @@ class Files:
         return content
 
     def serves(self, path, text):
-        """Ask in one request, unlike `read`, so that an update may come at any moment."""
+        """Return whether `path` has `text`. Unlike `read`, this one request may race an update."""
         return self.server.serve_file({"path": path, "saltenv": "base", "loc": 0})["data"] == text
 
     def cached(self, *prefixes):
-        """Return the names in the cache that start so. Unlike a glob, this can race an update."""
+        """Return the cached names with these prefixes. Unlike a glob, this may race an update."""
         names = (name for _, folders, files in os.walk(self.cache) for name in folders + files)
         return [name for name in names if name.startswith(prefixes)]
 
@@ -138,6 +143,7 @@ class Pillars:
 
 
 def files_under(folder):
+    """Return the text of each file under `folder`, by relative path. Links are followed."""
     found = {}
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name != ".git"]
@@ -147,7 +153,7 @@ def files_under(folder):
 
 
 def plumb(repository, *arguments, stdin=b""):
-    """Run git with bytes in and out."""
+    """Run one of git's plumbing commands, with bytes in and out."""
     command = ["git", "-C", repository.path, *arguments]
     return subprocess.run(command, input=stdin, check=True, stdout=subprocess.PIPE).stdout
 

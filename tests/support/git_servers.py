@@ -38,7 +38,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def handle_error(self, request, client_address):
-        """Clients are meant to hang up on some of these servers."""
+        """Stay quiet: the tests expect clients to hang up on some of these servers."""
 
 
 class Inetd(Server):
@@ -60,7 +60,7 @@ class GitDaemon(Inetd):
 
 
 class Relay(Server):
-    """Passes connections on to `port`, and what comes back at `rate` bytes a second, if set."""
+    """A TCP relay to `port`. `rate` limits its replies in bytes a second, and 0 blocks them."""
 
     #: Whether `rate` limits what the client sends too.
     limits_both_ways = False
@@ -91,7 +91,7 @@ class Relay(Server):
 
 
 class Proxy(Relay):
-    """An HTTP proxy that leads only to loopback, and wants `login` if that is set."""
+    """An HTTP proxy that connects only to loopback, and requires `login` if that is set."""
 
     def __init__(self, login=None):
         self.login = login
@@ -126,11 +126,11 @@ def _basic(login):
 
 
 class HttpServer(Server):
-    """Serves the repositories under `root`, to those who know `login` if that is set."""
+    """Serves the repositories under `root` by smart HTTP, and requires `login` if that is set."""
 
     def __init__(self, root, login=None, certificate=None, redirect=None):
         self.root, self.login, self.redirect = root, login, redirect
-        #: Each Authorization header that came.
+        #: Each Authorization header that was received.
         self.logins = []
         self.tls = None
         if certificate:
@@ -220,7 +220,7 @@ def make_key(path, kind="ed25519", passphrase=""):
 
 
 class Sshd(Inetd):
-    """Lets `user` in with any key that was passed to `allow`. It has two kinds of host key."""
+    """An sshd with two types of host key. `user` may log in with any key passed to `allow`."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -234,8 +234,8 @@ class Sshd(Inetd):
         self.user = getpass.getuser()
         command = [_sshd(), "-i", "-e", "-f", folder / "config"]
         if os.geteuid() == 0:
-            # As root, sshd needs an account and a folder that only its package makes. In
-            # namespaces of its own it can be a plain user instead.
+            # As root, sshd needs an account and a folder that only its package creates. So it runs
+            # as a plain user, in namespaces of its own.
             self.user = "git"
             (folder / "passwd").write_text(f"git:x:1000:1000::{folder}:/bin/sh\n")
             script = 'mount --bind "$0" /etc/passwd && exec unshare --map-user=1000 --map-group=1000 "$@"'  # noqa: E501

@@ -29,18 +29,36 @@ def gitfs(folder, entry, provider="hotpath"):
     )
 
 
-def test_a_gitfs_remote(scratch, repo):
+def test_a_gitfs_remote_answers_as_stocks_does(scratch, repo):
     def observe(provider):
         entry = remote(repo.url, root="salt", mountpoint="m", saltenv=[{"qa": [{"ref": "dev"}]}])
-        (it,) = gitfs(scratch / provider, entry, provider).remotes
-        assert it.fetch()
-        blob, *found = it.find_file("salt/a/b", "qa")
-        it.write_file(blob, str(scratch / "written"))
-        files, links = it.file_list("base")
+        (gitfs_remote,) = gitfs(scratch / provider, entry, provider).remotes
+        assert gitfs_remote.fetch()
+        blob, *found = gitfs_remote.find_file("salt/a/b", "qa")
+        gitfs_remote.write_file(blob, str(scratch / "written"))
+        files, links = gitfs_remote.file_list("base")
         return [
-            (it.id, it.url, it.base, it.ssl_verify, it.refspecs, it.root(), it.mountpoint("qa")),
-            (it.ref("base"), it.ref("qa"), it.env_is_exposed("qa"), it.envs()),
-            (files, list(links), it.dir_list("qa"), it.find_file("none", "base")),
+            (
+                gitfs_remote.id,
+                gitfs_remote.url,
+                gitfs_remote.base,
+                gitfs_remote.ssl_verify,
+                gitfs_remote.refspecs,
+                gitfs_remote.root(),
+                gitfs_remote.mountpoint("qa"),
+            ),
+            (
+                gitfs_remote.ref("base"),
+                gitfs_remote.ref("qa"),
+                gitfs_remote.env_is_exposed("qa"),
+                gitfs_remote.envs(),
+            ),
+            (
+                files,
+                list(links),
+                gitfs_remote.dir_list("qa"),
+                gitfs_remote.find_file("none", "base"),
+            ),
             (found, (scratch / "written").read_text()),
         ]
 
@@ -66,15 +84,15 @@ def test_a_winrepo_remote_is_checked_out_by_itself(scratch, repo):
 
 
 def test_a_remotes_own_locks_stop_its_updates(scratch, repo):
-    (it,) = gitfs(scratch, repo.url).remotes
-    assert it.lock()[0]
-    assert it.fetch() is False
-    with pytest.raises(GitLockError), it.gen_lock():
+    (gitfs_remote,) = gitfs(scratch, repo.url).remotes
+    assert gitfs_remote.lock()[0]
+    assert gitfs_remote.fetch() is False
+    with pytest.raises(GitLockError), gitfs_remote.gen_lock():
         pass
-    assert it.clear_lock()[0]
-    with it.gen_lock():
-        assert it.clear_lock() == ([], [])
-    assert it.fetch() is True
+    assert gitfs_remote.clear_lock()[0]
+    with gitfs_remote.gen_lock():
+        assert gitfs_remote.clear_lock() == ([], [])
+    assert gitfs_remote.fetch() is True
 
 
 ROLES = {
@@ -84,45 +102,51 @@ ROLES = {
 }
 
 
-#: From Salt 3008.7 on, only stock's ``init_remotes`` heeds what its caller declares.
-IS_FIXED = bool(compat.fixed_git_options("gitfs"))
+#: From Salt 3008.7 on, stock's constructors ignore the options that their caller declares. Only
+#: ``init_remotes`` still takes them.
+OPTIONS_ARE_FIXED = bool(compat.fixed_git_options("gitfs"))
 
 
-def build(folder, role, provider, entries, more=(), less=(), later=False, **opts):
-    """Call a constructor with its usual option names, and `more` or `less` of them."""
-    kind, module = ROLES[role]
+def construct(folder, role, provider, entries, added=(), removed=(), init_later=False, **opts):
+    """Call a role's constructor with its usual option names, plus `added` and minus `removed`."""
+    role_class, module = ROLES[role]
     names = ["per_remote_overrides", "per_remote_only"] + ["global_only"] * (role != "gitfs")
     usual = declared_options(module) or compat.fixed_git_options(role)
     declared = {
-        it: tuple(name for name in usual[it] if name not in less) + dict(more).get(it, ())
-        for it in names
+        field: tuple(name for name in usual[field] if name not in removed)
+        + dict(added).get(field, ())
+        for field in names
     }
     salt.utils.gitfs.GitFS.instance_map.clear()
     opts = master_opts(folder / provider, **{f"{role}_provider": provider}, **opts)
-    if not later:
-        return kind(opts, entries, **declared)
-    made = kind(opts, [], init_remotes=False)
-    made.init_remotes(entries, **declared)
-    return made
+    if not init_later:
+        return role_class(opts, entries, **declared)
+    instance = role_class(opts, [], init_remotes=False)
+    instance.init_remotes(entries, **declared)
+    return instance
 
 
-@pytest.mark.parametrize("later", [False, True])
+@pytest.mark.parametrize("init_later", [False, True])
 @pytest.mark.parametrize("role", ROLES)
-def test_a_callers_own_options_are_attributes(scratch, repo, role, later):
+def test_a_callers_own_options_are_attributes(scratch, repo, role, init_later):
     def observe(provider):
         own = {"stack": "stack.cfg", "tier": 2, "tree": [{"a": 1}], "my_ssl_verify": 0}
         entries = [remote(repo.url, name="a", **own), remote(repo.url, name="b", user="")]
-        more = {
+        added = {
             "per_remote_only": ("stack", "tree", "my_ssl_verify"),
             "per_remote_overrides": ("tier",),
             "global_only": ("site",),
         }
         shared = {f"{role}_tier": 1, f"{role}_site": "here"}
-        is_later = later or (IS_FIXED and provider == "pygit2")
-        made = build(scratch, role, provider, entries, more, later=is_later, **shared)
-        assert made.provider == provider
+        must_init_later = init_later or (OPTIONS_ARE_FIXED and provider == "pygit2")
+        instance = construct(
+            scratch, role, provider, entries, added, init_later=must_init_later, **shared
+        )
+        assert instance.provider == provider
         names = (*own, "site", "password", "insecure_auth")
-        return [{name: getattr(it, name, "unset") for name in names} for it in made.remotes]
+        return [
+            {name: getattr(built, name, "unset") for name in names} for built in instance.remotes
+        ]
 
     first, second = ours = observe("hotpath")
     assert ours == observe("pygit2")
@@ -131,34 +155,43 @@ def test_a_callers_own_options_are_attributes(scratch, repo, role, later):
 
 @pytest.mark.parametrize("provider", ["hotpath", "pygit2"])
 @pytest.mark.parametrize(
-    ("own", "more", "less"),
+    ("own", "added", "removed"),
     [
         ({"root": "salt"}, {}, ["root"]),
         ({"site": "there"}, {"global_only": ("site",)}, []),
         ({}, {"per_remote_overrides": ("has_no_default",)}, []),
     ],
 )
-def test_options_that_a_caller_rules_out_are_refused(scratch, repo, provider, own, more, less):
+def test_options_that_a_caller_rules_out_are_refused(scratch, repo, provider, own, added, removed):
     entries = [remote(repo.url, **own)]
     with pytest.raises(FileserverConfigError):
-        build(
-            scratch, "git_pillar", provider, entries, more, less, IS_FIXED, git_pillar_site="here"
+        construct(
+            scratch,
+            "git_pillar",
+            provider,
+            entries,
+            added,
+            removed,
+            OPTIONS_ARE_FIXED,
+            git_pillar_site="here",
         )
 
 
 @pytest.mark.parametrize("provider", ["hotpath", "pygit2"])
 def test_an_option_that_a_caller_leaves_out_has_no_global_value(scratch, repo, provider):
-    made = build(scratch, "git_pillar", provider, [repo.url], less=["root"], git_pillar_root="salt")
-    assert made.remotes[0].root() == ("salt" if IS_FIXED else "")
+    instance = construct(
+        scratch, "git_pillar", provider, [repo.url], removed=["root"], git_pillar_root="salt"
+    )
+    assert instance.remotes[0].root() == ("salt" if OPTIONS_ARE_FIXED else "")
 
 
 def test_an_option_with_the_name_of_an_attribute_of_ours_is_left_to_stock(scratch, repo):
-    entries, more = [remote(repo.url, options="x")], {"per_remote_only": ("options",)}
-    if IS_FIXED:
+    entries, added = [remote(repo.url, options="x")], {"per_remote_only": ("options",)}
+    if OPTIONS_ARE_FIXED:
         with pytest.raises(FileserverConfigError):
-            build(scratch, "git_pillar", "hotpath", entries, more)
+            construct(scratch, "git_pillar", "hotpath", entries, added)
     else:
-        assert build(scratch, "git_pillar", "hotpath", entries, more).remotes[0].options == "x"
+        assert construct(scratch, "git_pillar", "hotpath", entries, added).remotes[0].options == "x"
 
 
 def test_a_cache_root_keeps_a_caller_out_of_the_masters_cache(scratch, repo):

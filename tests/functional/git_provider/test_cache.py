@@ -1,4 +1,4 @@
-"""The cache heals, stays small, and lives beside stock's."""
+"""The cache recovers from damage and crashes, stays small, and is imported from stock's."""
 
 import functools
 import hashlib
@@ -26,7 +26,7 @@ def repo(scratch):
     return Repository(scratch / "repo", {"a": "1", "b": random.Random(0).randbytes(200_000)})
 
 
-def in_a_child(work):
+def start_child(work):
     child = FORK.Process(target=work, daemon=True)
     child.start()
     return child
@@ -36,7 +36,7 @@ def leftovers(files):
     return files.cached("incoming", "pack_", "draft", "update.lk")
 
 
-def scribble(path):
+def corrupt_silently(path):
     """Damage a file as a bad disk does, with no change to its size or time."""
     before = path.stat()
     with path.open("r+b") as file:
@@ -47,16 +47,16 @@ def scribble(path):
 
 @pytest.mark.parametrize("pattern", ["manifest", "*.pack", "*.idx", "HEAD", "packed-refs", "*"])
 @pytest.mark.parametrize(
-    "harm", [os.remove, lambda path: os.truncate(path, 0)], ids=["rm", "empty"]
+    "damage", [os.remove, lambda path: os.truncate(path, 0)], ids=["rm", "empty"]
 )
-def test_a_damaged_cache_is_healed_by_the_next_update(scratch, repo, pattern, harm):
+def test_a_damaged_cache_is_healed_by_the_next_update(scratch, repo, pattern, damage):
     files = Files(scratch, [repo.url])
     assert files.read("a") == b"1"
-    victims = [path for path in files.cache.rglob(pattern) if path.is_file()]
-    assert victims
-    for path in victims:
+    matches = [path for path in files.cache.rglob(pattern) if path.is_file()]
+    assert matches
+    for path in matches:
         path.chmod(0o600)
-        harm(path)
+        damage(path)
     files.update()
     assert files.read("b") == (repo.path / "b").read_bytes()
     assert len(list(files.cache.rglob("*.pack"))) == 1
@@ -66,7 +66,7 @@ def test_damage_that_only_a_reader_sees_is_an_error_and_then_healed(scratch, rep
     files = Files(scratch, [repo.url])
     (pack,) = files.cache.rglob("*.pack")
     pack.chmod(0o600)
-    scribble(pack)
+    corrupt_silently(pack)
     with pytest.raises(OSError, match="damaged"):
         files.read("b")
     files.update()
@@ -76,7 +76,7 @@ def test_damage_that_only_a_reader_sees_is_an_error_and_then_healed(scratch, rep
 def test_a_download_that_is_killed_leaves_nothing(scratch, repo):
     with GitDaemon(scratch) as daemon, Relay(daemon.port, 20_000) as relay:
         files = Files(scratch, [f"git://{HOST}:{relay.port}/repo"], update=False)
-        child = in_a_child(files.update)
+        child = start_child(files.update)
         wait_for(lambda: files.cached("pack_"), "a temporary pack")
         child.kill()
         child.join()
@@ -87,12 +87,16 @@ def test_a_download_that_is_killed_leaves_nothing(scratch, repo):
 
 
 def test_a_kill_at_any_instant_leaves_a_whole_commit_and_is_healed(scratch, repo):
-    files, dice = Files(scratch, [repo.url]), random.Random(0)
+    files, rng = Files(scratch, [repo.url]), random.Random(0)
     for number in range(2, 14):
-        repo.commit({"a": str(number), "b": dice.randbytes(60_000)})
-        child = in_a_child(files.update)
-        wait_for(lambda it=child: leftovers(files) or not it.is_alive(), "the update", interval=0)
-        time.sleep(dice.random() * 0.02)
+        repo.commit({"a": str(number), "b": rng.randbytes(60_000)})
+        child = start_child(files.update)
+        wait_for(
+            lambda updater=child: leftovers(files) or not updater.is_alive(),
+            "the update",
+            interval=0,
+        )
+        time.sleep(rng.random() * 0.02)
         child.kill()
         child.join()
         assert int(files.read("a")) in (number - 1, number)
@@ -102,8 +106,8 @@ def test_a_kill_at_any_instant_leaves_a_whole_commit_and_is_healed(scratch, repo
         assert len(list(files.cache.rglob("repo-*"))) == 1
 
 
-def test_with_no_room_the_last_commit_is_served_and_nothing_is_left(scratch, repo):
-    def without_room():
+def test_with_no_space_the_last_commit_is_served_and_nothing_is_left_behind(scratch, repo):
+    def update_without_space():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         files.update()
@@ -111,7 +115,7 @@ def test_with_no_room_the_last_commit_is_served_and_nothing_is_left(scratch, rep
 
     files, before = Files(scratch, [repo.url]), (repo.path / "b").read_bytes()
     repo.commit({"a": "2", "b": os.urandom(100_000)})
-    (child := in_a_child(without_room)).join()
+    (child := start_child(update_without_space)).join()
     assert child.exitcode == 0
     assert leftovers(files) == []
     files.update()
@@ -143,9 +147,9 @@ def test_readers_are_not_disturbed_by_updates_that_repack(scratch, repo):
         pytest.fail("the last commit never came")
 
     contents = [(repo.path / "b").read_bytes(), *(os.urandom(100_000) for _ in range(12))]
-    digests = {hashlib.sha256(it).hexdigest() for it in contents}
+    digests = {hashlib.sha256(content).hexdigest() for content in contents}
     files = Files(scratch, [repo.url])
-    reader = in_a_child(read)
+    reader = start_child(read)
     for content in contents[1:]:
         repo.git("reset", "--quiet", "--hard", repo.git("rev-list", "--max-parents=0", "HEAD"))
         repo.commit({"b": content})
@@ -169,7 +173,7 @@ def test_what_the_remote_drops_leaves_the_disk(scratch, repo):
     assert Files(scratch, []).disk_use() == 0
 
 
-def snapshot_of(folder):
+def contents_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
@@ -185,11 +189,11 @@ def test_a_switch_serves_at_once_with_the_remote_down(scratch, repo, provider):
     for version in ("2", "3"):
         repo.commit({"a": version})
         Files(scratch, [repo.url], gitfs_provider=provider)
-        stock = snapshot_of(scratch / "cache/gitfs")
+        stock = contents_of(scratch / "cache/gitfs")
         repo.path.rename(away)
-        (restarted := in_a_child(functools.partial(serves, version))).join()
+        (restarted := start_child(functools.partial(serves, version))).join()
         assert restarted.exitcode == 0
-        assert snapshot_of(scratch / "cache/gitfs") == stock
+        assert contents_of(scratch / "cache/gitfs") == stock
         away.rename(repo.path)
 
 
@@ -211,7 +215,7 @@ def test_without_kernel_locks_stock_serves_and_one_warning_says_why(scratch, rep
     assert Child(serve).wait() == 0
 
 
-def test_pillar_is_filled_from_stock_too(scratch):
+def test_pillar_is_imported_from_stock_too(scratch):
     repo = Repository(scratch / "repo", {"a": "1"}, branch="dev")
     remotes = [f"__env__ {repo.url}", f"dev {repo.url}"]
     stock = Pillars(scratch, remotes, git_pillar_provider="pygit2").trees("dev")
@@ -223,7 +227,7 @@ def test_history_that_a_shallow_stock_cache_lacks_is_fetched(scratch, repo):
     first = repo.git("rev-parse", "HEAD")
     repo.commit({"a": "2"})
     with GitDaemon(scratch) as daemon:
-        # As gitcli leaves it.
+        # This is the shallow clone that gitcli would leave.
         url, clone = f"{daemon.url}/repo", scratch / "cache/gitfs/states/_"
         git(scratch, "init", "--bare", clone)
         git(clone, "remote", "add", "origin", url)
@@ -234,7 +238,7 @@ def test_history_that_a_shallow_stock_cache_lacks_is_fetched(scratch, repo):
     assert files.read("a", first) == b"1"
 
 
-def test_stock_cache_of_another_url_is_not_taken(scratch, repo):
+def test_stocks_cache_of_another_url_is_not_imported(scratch, repo):
     Files(scratch, [remote(repo.url, name="states")], gitfs_provider="pygit2")
     assert Files(scratch, [remote(f"{scratch}/none", name="states")]).files() == []
 
@@ -260,7 +264,9 @@ NAMED = {"gitfs_provider": "hotpath"}
     ],
     ids=["off", "on", "stood down"],
 )
-def test_in_a_new_process(scratch, repo, before, opts, printed):
+def test_a_new_process_loads_the_native_module_only_if_the_part_is_on(
+    scratch, repo, before, opts, printed
+):
     env = {name: value for name, value in os.environ.items() if not name.startswith("SSL_CERT")}
     command = [sys.executable, "-c", PROGRAM.format(before=before, opts=opts), scratch]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)

@@ -1,4 +1,4 @@
-"""What pillar and winrepo find on disk is what a stock checkout has there."""
+"""Pillar's and winrepo's checkouts have the same files on disk as stock's."""
 
 import os
 import subprocess
@@ -34,7 +34,9 @@ ATTRIBUTES = {
 
 @pytest.fixture
 def repo(scratch):
-    files = {f"{it}/{name}": text for it in ("p", "p/sub", "lib") for name, text in TEXTS.items()}
+    files = {
+        f"{folder}/{name}": text for folder in ("p", "p/sub", "lib") for name, text in TEXTS.items()
+    }
     repo = Repository(scratch / "repo", files)
     (repo.path / "p/plain").chmod(0o755)
     links = {"file": "./a.cmd", "folder": "sub/", "out": "../lib/plain", "dangling": "none"}
@@ -53,7 +55,7 @@ def set_files(repo, files):
 
 
 def on_disk(folder):
-    """Return the mode, the link's text and the content of all under `folder`."""
+    """Return the mode, the link target and the content of each path under `folder`."""
     return {
         str(path.relative_to(folder)): (
             path.lstat().st_mode,
@@ -83,19 +85,19 @@ def winrepo_on_disk(folder, url, provider):
 
 
 @pytest.mark.parametrize("observe", [pillar_on_disk, winrepo_on_disk])
-def test_attributes_modes_links_and_submodules(scratch, repo, observe):
+def test_attributes_modes_links_and_submodules_are_as_in_stock(scratch, repo, observe):
     ours = observe(scratch / "ours", repo.url, "hotpath")
     assert ours == observe(scratch / "stock", repo.url, "pygit2")
     assert (ours["a.cmd"][2], ours["sub/a.cmd"][2]) == (b"one\r\ntwo\r\n", b"one\ntwo\n")
     assert (ours["out"][1:], "module" in ours) == (("../lib/plain", b"one\r\n"), True)
 
-    # Nothing under the root changes but what its files are converted to.
+    # No blob under the root changes, but the files must be converted differently.
     set_files(repo, {".gitattributes": "*.txt eol=crlf\n"})
     later = observe(scratch / "ours", repo.url, "hotpath")
     assert later == observe(scratch / "new stock", repo.url, "pygit2") != ours
 
 
-def test_gitconfig_of_the_host(scratch, repo):
+def test_the_hosts_git_config_applies_as_in_stock(scratch, repo):
     (scratch / "home").mkdir()
     env = {**os.environ, "HOME": str(scratch / "home"), "XDG_CONFIG_HOME": str(scratch / "home")}
     command = [sys.executable, "-m", __name__, scratch, repo.url]
@@ -132,11 +134,11 @@ def test_winrepo_keeps_the_operators_own_files(scratch, provider):
         (folder / name).write_text("own")
     repo.commit({"a/init.sls": "2", "b/init.sls": None})
     update_winrepo(scratch, repo.url, provider)
-    found = {name: it[2] for name, it in on_disk(folder).items() if it[2]}
+    found = {name: entry[2] for name, entry in on_disk(folder).items() if entry[2]}
     assert found == {"a/init.sls": b"2", ".gitignore": b"*.msi", **dict.fromkeys(own, b"own")}
 
 
-def test_no_link_on_disk_can_come_to_lead_out_of_the_checkout(scratch):
+def test_links_that_could_ever_lead_out_of_the_checkout_are_left_out(scratch):
     repo = Repository(scratch / "repo", {"a": "1"})
     link(repo, {"git": ".git/config", "later": "none/../../x", "up": "..", "chain": "up/x"})
     assert list(on_disk(update_winrepo(scratch, repo.url, "hotpath"))) == ["a"]
@@ -152,7 +154,7 @@ def test_a_tree_that_has_a_name_twice_is_not_written(scratch):
     tree = write("tree", b"120000 a\0" + write("blob", b"..") + b"40000 a\0" + inner)
     repo.git("update-ref", "HEAD", repo.git("commit-tree", "-m", "x", tree.hex()))
     Pillars(scratch, [repo.url]).trees()
-    assert all(it.parent.name == "a" for it in scratch.rglob("escaped"))
+    assert all(path.parent.name == "a" for path in scratch.rglob("escaped"))
 
 
 if __name__ == "__main__":

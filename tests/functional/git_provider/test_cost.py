@@ -1,4 +1,4 @@
-"""An update's work follows what changed. These tests count it, and a benchmark times it."""
+"""An update's work is proportional to what changed. These tests count it; a benchmark times it."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from tests.support.git_servers import HOST, Inetd
 
 
 class TracedDaemon(Inetd):
-    """A git daemon that keeps what it is asked and what it sends."""
+    """A git daemon that records the packets that it receives and the packs that it sends."""
 
     def __init__(self, root):
         self.packets, self.packs = root / "packets", root / "packs"
@@ -28,7 +28,7 @@ class TracedDaemon(Inetd):
         self.url = f"git://{HOST}:{self.port}"
 
     def work_of(self, update):
-        """Count the lines of each kind that `update` sends, and the objects that it is sent."""
+        """Count the lines of each kind that `update` sends, and the objects that it receives."""
         for path in (self.packets, self.packs):
             path.write_bytes(b"")
         update()
@@ -49,12 +49,12 @@ def daemon(scratch):
         yield daemon
 
 
-def complaints(caplog):
-    return [it.getMessage() for it in caplog.records if it.levelno >= logging.WARNING]
+def logged_warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def make_unreadable(files, ids):
-    """Overwrite those of `ids` in the cache that no delta builds on, and return how many."""
+    """Zero the objects `ids` in the cache's pack, except for delta bases. Return how many."""
     (pack,) = files.cache.rglob("*.pack")
     lines = git(pack.parent, "verify-pack", "--verbose", pack).split("\n")
     entries = [fields for fields in map(str.split, lines) if len(fields[0]) == 40]
@@ -62,7 +62,7 @@ def make_unreadable(files, ids):
     before = pack.stat()
     pack.chmod(0o600)
     with pack.open("r+b") as file:
-        for _, _, _, length, offset, *_ in (it for it in entries if it[0] in ids):
+        for _, _, _, length, offset, *_ in (entry for entry in entries if entry[0] in ids):
             file.seek(int(offset))
             file.write(bytes(int(length)))
     os.utime(pack, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -95,7 +95,7 @@ def test_no_kind_of_change_reads_old_history_or_packs_it_again(scratch, repo, tr
         for _ in changes():
             files.update()
             assert files.read("a") == repo.text()
-    assert complaints(caplog) == []
+    assert logged_warnings(caplog) == []
     assert history < packs_of(files)
     assert len(packs_of(files)) <= 8
 
@@ -179,7 +179,7 @@ def test_a_squash_does_not_pack_the_tree_again(scratch, repo, depth):
 
 
 def test_dropped_commits_count_for_their_size_in_the_pack(scratch, repo, daemon):
-    """Each has a tree of 30 kB that takes a few bytes as a delta."""
+    """Each commit has a tree of 30 kB, which takes only a few bytes as a delta."""
     repo.push("master", files={f"file{number}": noise(number, 400) for number in range(1000)})
     repo.push("master", "master", count=40)
     files = Files(scratch, [f"{daemon.url}/repo"])
@@ -189,9 +189,9 @@ def test_dropped_commits_count_for_their_size_in_the_pack(scratch, repo, daemon)
     assert first < packs_of(files)
 
 
-@pytest.mark.parametrize("harm", [None, os.remove, lambda path: os.truncate(path, 30)])
-def test_history_leaves_the_disk_when_its_last_ref_goes(scratch, repo, harm):
-    """Also if the cache has no counts, as that of an earlier release."""
+@pytest.mark.parametrize("damage", [None, os.remove, lambda path: os.truncate(path, 30)])
+def test_history_leaves_the_disk_when_its_last_ref_goes(scratch, repo, damage):
+    """This also holds if the ``refcounts`` file is damaged, or missing as in an earlier release."""
     repo.push("master", count=3)
     repo.push("one", "master", files={"big": noise(0, 4 * BIG)})
     repo.push("one", "one", count=300)
@@ -201,8 +201,8 @@ def test_history_leaves_the_disk_when_its_last_ref_goes(scratch, repo, harm):
     first = packs_of(files)
     for name in ("heads/one", "tags/three", "heads/two"):
         assert packs_of(files) == first
-        if harm:
-            harm(*files.cache.rglob("refcounts"))
+        if damage:
+            damage(*files.cache.rglob("refcounts"))
         repo.git("update-ref", "-d", f"refs/{name}")
         files.update()
     assert files.disk_use() < BIG
@@ -218,13 +218,17 @@ def test_force_pushes_do_not_pile_up(scratch, repo, daemon):
 
 
 def test_a_merge_of_packs_keeps_versions_of_a_file_as_deltas(scratch, repo):
-    """The files have one name and one size, so only their paths tell which belong together."""
+    """The files have the same name and size, so only their paths tell which belong together."""
     states = {f"state{number}/init.sls": noise(number, 5000) for number in range(20)}
     repo.push("master", files={"big": noise(0, 20 * BIG)})
     files = Files(scratch, [repo.url])
     before = files.disk_use()
     for version in range(8):
-        repo.push("master", "master", files={it: s + b"%d" % version for it, s in states.items()})
+        repo.push(
+            "master",
+            "master",
+            files={path: data + b"%d" % version for path, data in states.items()},
+        )
         files.update()
     assert len(packs_of(files)) == 2
     assert files.disk_use() - before < 2 * 20 * 5000

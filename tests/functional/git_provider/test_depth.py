@@ -1,4 +1,4 @@
-"""``depth`` saves history from being fetched, and hides no commit."""
+"""``depth`` avoids fetching old history, but every commit can still be served."""
 
 import contextlib
 import random
@@ -18,7 +18,7 @@ BIG = 200_000
 
 @pytest.fixture
 def repo(scratch):
-    """Has three commits. Only the first has a big file."""
+    """A repository with three commits. Only the first has a big file."""
     repo = Repository(scratch / "repo")
     repo.first = repo.commit(
         {**pillar_files(n=1), "a": "1", "big": random.Random(1).randbytes(BIG)}
@@ -111,9 +111,9 @@ def test_over_a_thousand_new_refs_at_once_bring_no_old_history(scratch, repo):
 
 
 def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
-    dice = random.Random(2)
+    rng = random.Random(2)
     for number in range(25):
-        repo.commit({"big": dice.randbytes(BIG // 4)})
+        repo.commit({"big": rng.randbytes(BIG // 4)})
         repo.git("tag", "--annotate", "--message=x", f"v{number}")
     with served(scratch, "http") as (url, _):
         files = Files(scratch, [remote(url, depth=1)])
@@ -121,22 +121,22 @@ def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
         repo.commit({"a": "4"})
         files.update()
     assert files.read("a") == b"4"
-    assert len(files.cached("pack-")) == 4, "no repack has hidden what came"
+    assert len(files.cached("pack-")) == 4, "a repack would hide how much was fetched"
     assert files.disk_use() - before < BIG // 8
 
 
 def test_history_does_not_pile_up(scratch, repo):
-    dice = random.Random(3)
+    rng = random.Random(3)
     with served(scratch, "git") as (url, _):
         files = Files(scratch, [remote(url, depth=1)])
         for _ in range(12):
-            repo.commit({"big": (content := dice.randbytes(BIG))})
+            repo.commit({"big": (content := rng.randbytes(BIG))})
             files.update()
     assert files.read("big") == content
     assert files.disk_use() < 4 * BIG
 
 
-def test_a_new_depth_shrinks_the_cache_and_none_fills_it(scratch, repo):
+def test_adding_a_depth_shrinks_the_cache_and_removing_it_fetches_the_history(scratch, repo):
     assert Files(scratch, [repo.url]).disk_use() > BIG
     newest = repo.commit({"a": "4"})
     assert commits_in(Files(scratch, [remote(repo.url, depth=1)]).cache) == {newest}
@@ -173,7 +173,7 @@ def test_a_detached_head_is_not_hidden(scratch, repo):
     assert Files(scratch, [remote(repo.url, depth=1, base="HEAD")]).read("a") == b"1"
 
 
-def test_what_cannot_be_a_commit_brings_no_history(scratch, repo):
+def test_a_name_that_cannot_be_a_commit_id_fetches_no_history(scratch, repo):
     other = Repository(scratch / "other", {"b": "other"}, branch="2024")
     files = Files(scratch, [remote(repo.url, depth=1, fallback="master"), other.url])
     assert [files.read("a", name) for name in ("2024", "none", "abc")] == [b"3"] * 3
@@ -194,7 +194,9 @@ def test_a_pillarenv_may_be_an_old_commit(scratch, repo, is_fetched):
     assert (env, files["a"]) == (repo.second, "2")
 
 
-def test_history_that_could_not_be_had_is_reported_and_comes_later(scratch, repo, caplog):
+def test_a_failed_fetch_of_the_history_is_reported_and_the_next_update_retries(
+    scratch, repo, caplog
+):
     files = Files(scratch, [remote(repo.url, depth=1, fallback="master")])
     away = repo.path.rename(scratch / "away")
     assert [files.read("a", repo.first) for _ in range(3)] == [None] * 3
@@ -209,7 +211,7 @@ def test_history_that_could_not_be_had_is_reported_and_comes_later(scratch, repo
 
 
 @pytest.mark.parametrize("fallback", ["", "master"])
-def test_pillar_says_so_if_the_history_cannot_be_had(scratch, repo, fallback):
+def test_pillar_reports_an_error_if_the_history_cannot_be_fetched(scratch, repo, fallback):
     pillars = Pillars(scratch, [remote(f"__env__ {repo.url}", depth=1, fallback=fallback)])
     pillars.update()
     shutil.rmtree(repo.path)
@@ -217,7 +219,7 @@ def test_pillar_says_so_if_the_history_cannot_be_had(scratch, repo, fallback):
     assert pillars.compile() == {"n": 3}
 
 
-def test_a_stall_that_is_past_does_not_keep_the_history_away(scratch, repo, caplog):
+def test_an_old_stall_does_not_prevent_a_fetch_of_the_history(scratch, repo, caplog):
     with GitDaemon(scratch) as daemon, Relay(daemon.port) as relay:
         remotes = [remote(f"git://{HOST}:{relay.port}/repo", depth=1)]
         Files(scratch, remotes)
@@ -229,8 +231,8 @@ def test_a_stall_that_is_past_does_not_keep_the_history_away(scratch, repo, capl
         wait_for(lambda: files.read("a", repo.first) == b"1", "the old commit", interval=0.5)
 
 
-class WithoutDepth(Relay):
-    """Takes the ability out of what a git daemon announces."""
+class WithoutShallow(Relay):
+    """Removes the ``shallow`` capability from a git daemon's advertisement."""
 
     def pump(self, client, upstream):
         upstream.sendall(client.recv(65536))
@@ -239,15 +241,15 @@ class WithoutDepth(Relay):
         super().pump(client, upstream)
 
 
-def test_a_server_that_knows_no_depth_sends_everything(scratch, repo, caplog):
-    with GitDaemon(scratch) as daemon, WithoutDepth(daemon.port) as relay:
+def test_a_server_without_shallow_support_sends_everything(scratch, repo, caplog):
+    with GitDaemon(scratch) as daemon, WithoutShallow(daemon.port) as relay:
         files = Files(scratch, [remote(f"git://{HOST}:{relay.port}/repo", depth=1)])
     assert files.read("a", repo.first) == b"1"
     assert "knows no depth" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("typed", "commits"),
+    ("config_text", "commits"),
     [
         ("", 3),
         ("gitfs_depth: 1", 1),
@@ -260,12 +262,12 @@ def test_a_server_that_knows_no_depth_sends_everything(scratch, repo, caplog):
         ("gitfs_depth: 1\nhotpath_git_submodules: true", 3),
     ],
 )
-def test_only_a_depth_that_is_written_counts(scratch, repo, typed, commits, caplog):
+def test_only_a_depth_that_is_written_counts(scratch, repo, config_text, commits, caplog):
     (scratch / "master.d").mkdir()
-    (scratch / "master.d/git.conf").write_text(typed)
+    (scratch / "master.d/git.conf").write_text(config_text)
     (scratch / "master").write_text(f"root_dir: {scratch}")
     loaded = salt.config.master_config(str(scratch / "master"))
-    opts = {key: it for key, it in loaded.items() if key.endswith(("_depth", "_submodules"))}
+    opts = {key: value for key, value in loaded.items() if key.endswith(("_depth", "_submodules"))}
     files = Files(scratch, [repo.url], conf_file=loaded["conf_file"], **opts)
     assert len(commits_in(files.cache)) == commits
-    assert ("is not a number of commits" in caplog.text) == ("all" in typed)
+    assert ("is not a number of commits" in caplog.text) == ("all" in config_text)

@@ -1,4 +1,4 @@
-"""What gitfs serves."""
+"""Which files and environments gitfs serves, compared with stock and with git."""
 
 import functools
 import gzip
@@ -25,7 +25,7 @@ def repo(scratch):
 
 @pytest.fixture(scope="module")
 def branching(tmp_path_factory):
-    """Has branches, tags and a pull request, whose files each say where they are."""
+    """A repository with branches, tags and a pull request. Each file's text names its ref."""
     repo = Repository(tmp_path_factory.mktemp("branching") / "repo")
     repo.first = repo.commit({"who": "first", "salt/who": "first/salt"})
     for ref in ("pull/1/head", "tags/v1", "tags/both", "heads/both", "heads/dev", "heads/qa/x"):
@@ -64,7 +64,11 @@ def test_options_mean_what_they_do_in_stock(scratch, branching, own, shared):
     def observe(files):
         names = ["base", "master", "dev", "qa", "qa/x", "v1", "both", "prod", "pr/1", "none"]
         return files.envs(), {
-            name: (files.files(name), files.folders(name), [files.read(it, name) for it in paths])
+            name: (
+                files.files(name),
+                files.folders(name),
+                [files.read(path, name) for path in paths],
+            )
             for name in [*names, branching.first, branching.first[:8]]
         }
 
@@ -89,27 +93,25 @@ def refs_of(repo):
     return [line.removeprefix("refs/") for line in lines]
 
 
-def change_at_random(repo, dice):
-    refs, ref = refs_of(repo), dice.choice([*REFS, "heads/master"])
-    start = f"refs/{dice.choice(refs)}^0"
+def change_at_random(repo, rng):
+    refs, ref = refs_of(repo), rng.choice([*REFS, "heads/master"])
+    start = f"refs/{rng.choice(refs)}^0"
     for other in refs:
         if other.startswith(f"{ref}/") or ref.startswith(f"{other}/"):
             start = repo.git("rev-parse", start)
             repo.git("update-ref", "-d", f"refs/{other}")
-    roll = dice.random()
-    if roll < 0.15 and ref != "heads/master":
+    chance = rng.random()
+    if chance < 0.15 and ref != "heads/master":
         repo.git("update-ref", "-d", f"refs/{ref}")
-    elif roll < 0.4 and ref.startswith("tags/"):
+    elif chance < 0.4 and ref.startswith("tags/"):
         repo.git("tag", "--force", "--annotate", "--message=x", ref[5:], start)
     else:
         script = b"commit refs/%s\ncommitter T <t@example.org> 1 +0000\ndata 0\n" % ref.encode()
         script += b"from %s\n" % repo.git("rev-parse", start).encode()
-        for _ in range(dice.randint(1, 4)):
-            path = quoted(
-                "/".join(dice.choices(NAMES[: dice.choice([2, 99])], k=dice.randint(1, 3)))
-            )
-            mode = dice.choice([b"100644", b"100644", b"100755", b"120000", None])
-            data = dice.choice([b"", "é".encode() * 40, dice.randbytes(90)])
+        for _ in range(rng.randint(1, 4)):
+            path = quoted("/".join(rng.choices(NAMES[: rng.choice([2, 99])], k=rng.randint(1, 3))))
+            mode = rng.choice([b"100644", b"100644", b"100755", b"120000", None])
+            data = rng.choice([b"", "é".encode() * 40, rng.randbytes(90)])
             data = b"nowhere" if mode == b"120000" else data
             change = b"M %s inline %s\ndata %d\n%s\n"
             script += change % (mode, path, len(data), data) if mode else b"D %s\n" % path
@@ -118,7 +120,7 @@ def change_at_random(repo, dice):
 
 @pytest.mark.parametrize(("transport", "depth"), [("path", 0), ("git", 0), ("path", 2), ("git", 1)])
 def test_what_is_served_is_what_git_has(scratch, repo, transport, depth):
-    dice = random.Random(transport)
+    rng = random.Random(transport)
     blob = functools.cache(lambda id_: plumb(repo, "cat-file", "blob", id_))
     with GitDaemon(scratch) as daemon:
         url = str(repo.path) if transport == "path" else f"{daemon.url}/repo"
@@ -126,8 +128,8 @@ def test_what_is_served_is_what_git_has(scratch, repo, transport, depth):
         writer = Files(scratch, [remote(url, depth=depth)])
         seen = set()
         for _ in range(25):
-            for _ in range(dice.randint(1, 2)):
-                change_at_random(repo, dice)
+            for _ in range(rng.randint(1, 2)):
+                change_at_random(repo, rng)
             writer.update()
             # A branch hides the tag of its name.
             refs = {ref.split("/", 1)[1]: ref for ref in reversed(refs_of(repo))}
@@ -135,9 +137,9 @@ def test_what_is_served_is_what_git_has(scratch, repo, transport, depth):
             assert reader.envs() == sorted(refs)
             for saltenv, ref in refs.items():
                 lines = plumb(repo, "ls-tree", "-rtz", f"refs/{ref}").decode().split("\0")[:-1]
-                tree = {it.split("\t", 1)[1]: it.split(None, 3)[:3] for it in lines}
-                files = {path: it for path, it in tree.items() if it[1] == "blob"}
-                links = {path: "nowhere" for path, it in files.items() if it[0] == "120000"}
+                tree = {line.split("\t", 1)[1]: line.split(None, 3)[:3] for line in lines}
+                files = {path: entry for path, entry in tree.items() if entry[1] == "blob"}
+                links = {path: "nowhere" for path, entry in files.items() if entry[0] == "120000"}
                 assert reader.files(saltenv) == sorted(files)
                 assert reader.folders(saltenv) == sorted(tree.keys() - files.keys())
                 assert reader.links(saltenv) == links
@@ -164,15 +166,15 @@ def test_links_are_followed_inside_the_repository_only(scratch, repo):
     outside = {"salt/abs": str(scratch / "outside"), "salt/out": "../../outside", "salt/o": "o"}
     link(repo, {**inside, **outside})
     files = Files(scratch, [repo.url])
-    found = [files.read(f"salt/{it}") for it in ("folder/b.sls", "up", "chain")]
+    found = [files.read(f"salt/{name}") for name in ("folder/b.sls", "up", "chain")]
     assert found == [b"b", b"master", b"master"]
-    assert [files.read(f"salt/{it}") for it in ("abs", "out", "o", "folder")] == [None] * 4
+    assert [files.read(f"salt/{name}") for name in ("abs", "out", "o", "folder")] == [None] * 4
     assert files.links()["salt/folder"] == "a"
 
 
 @pytest.fixture(scope="module")
 def leaky(tmp_path_factory):
-    """Has links from ``states`` to a secret outside it, and to a file inside it."""
+    """A repository with links from ``states`` to a secret outside it, and to a file inside it."""
     files = {"states/a/b": "b", "states-not/secret": "secret", "pillar/secret": "secret"}
     repo = Repository(tmp_path_factory.mktemp("leaky") / "repo", files)
     links = {"up": "..", "folder": "../pillar", "file": "../pillar/secret", "chain": "file"}
@@ -193,7 +195,7 @@ def leaky(tmp_path_factory):
 )
 def test_a_link_leaves_the_root_only_where_stocks_does(scratch, leaky, options, prefix):
     def observe(files):
-        return [files.read(prefix + it) for it in paths], files.files(), files.folders()
+        return [files.read(prefix + path) for path in paths], files.files(), files.folders()
 
     paths = ["up/pillar/secret", "folder/secret", "a/up/pillar/secret", "up/states/a/b", "via"]
     paths += ["file", "chain", "sibling", "dots", "up/states/file"]
@@ -202,10 +204,10 @@ def test_a_link_leaves_the_root_only_where_stocks_does(scratch, leaky, options, 
     files = Files(scratch, remotes)
     assert observe(files) == stock
     assert stock[0][:5] == [None] * 5
-    assert [files.read(prefix + it) for it in ("in/b", "round/b", "back")] == [b"b"] * 3
+    assert [files.read(prefix + path) for path in ("in/b", "round/b", "back")] == [b"b"] * 3
 
 
-def test_a_link_is_no_root(scratch, leaky, caplog):
+def test_a_link_cannot_be_the_root(scratch, leaky, caplog):
     for provider in ("pygit2", "hotpath"):
         remotes = [remote(leaky.url, root="linked")]
         files = Files(scratch / provider, remotes, gitfs_provider=provider)
@@ -236,7 +238,7 @@ def test_a_file_is_served_gzipped_and_has_a_real_path(scratch, repo):
     assert files.read("top.sls") == b"master"
 
 
-def test_odd_refs_and_names_cost_nothing_else(scratch, repo, caplog):
+def test_refs_and_names_that_cannot_be_served_do_not_affect_the_others(scratch, repo, caplog):
     repo.commit({"bad\udcff": "x"})
     repo.git("branch", "bad\udcff")
     repo.git("tag", "of-a-file", "HEAD:top.sls")

@@ -1,4 +1,4 @@
-"""What the status is told about each remote."""
+"""The health of each remote, as the status and the alerts report it."""
 
 import json
 import os
@@ -40,12 +40,12 @@ def test_a_remote_is_followed_through_failure_and_recovery(scratch, repo):
     assert str(repo.path) in second.last_error
 
     (scratch / "away").rename(repo.path)
-    mended = updated()
-    assert (mended.failing_since, mended.last_error) == (None, second.last_error)
-    assert mended.last_success > second.last_error_time
+    recovered = updated()
+    assert (recovered.failing_since, recovered.last_error) == (None, second.last_error)
+    assert recovered.last_success > second.last_error_time
 
 
-def test_asking_creates_nothing_and_shows_no_secret(scratch, repo):
+def test_reading_the_health_creates_nothing_and_shows_no_secret(scratch, repo):
     with closed_port() as port:
         entries = [
             remote(f"__env__ {repo.url}", base="gone", fallback="master"),
@@ -53,7 +53,10 @@ def test_asking_creates_nothing_and_shows_no_secret(scratch, repo):
         ]
         pillars = Pillars(scratch, entries, winrepo_remotes_ng=[repo.url])
         before = health.remotes(pillars.opts)
-        assert [it.last_success or it.commit or it.cache_bytes for it in before] == [0, 0]
+        assert [found.last_success or found.commit or found.cache_bytes for found in before] == [
+            0,
+            0,
+        ]
         assert not pillars.cache.exists()
         pillars.update()
     good, bad = health.remotes(pillars.opts)
@@ -66,31 +69,32 @@ def test_asking_creates_nothing_and_shows_no_secret(scratch, repo):
 def test_remotes_that_stock_serves_are_left_out(scratch, repo):
     gitfs = {"fileserver_backend": ["git"], "gitfs_remotes": [repo.url]}
     opts = master_opts(scratch, ext_pillar=[{"git": [repo.url]}], **gitfs)
-    assert [it.role for it in health.remotes(opts)] == ["gitfs", "git_pillar"]
-    assert [it.role for it in health.remotes({**opts, "gitfs_provider": "pygit2"})] == [
+    assert [found.role for found in health.remotes(opts)] == ["gitfs", "git_pillar"]
+    assert [found.role for found in health.remotes({**opts, "gitfs_provider": "pygit2"})] == [
         "git_pillar"
     ]
     assert health.remotes({**opts, "hotpath": False}) == []
 
 
-def test_a_daemons_list_outlives_its_config(scratch, repo):
+def test_a_saved_list_of_remotes_is_enough_to_read_their_health(scratch, repo):
     files = Files(scratch, [remote(repo.url, name="states", user="me", password="s3cret")])
-    kept = json.dumps(health.configured(files.opts))
-    (found,) = health.describe({"cachedir": files.opts["cachedir"]}, json.loads(kept))
+    saved = json.dumps(health.configured(files.opts))
+    (found,) = health.describe({"cachedir": files.opts["cachedir"]}, json.loads(saved))
     assert (found.name, found.commit) == ("states", repo.git("rev-parse", "HEAD"))
-    assert "s3cret" not in kept
+    assert "s3cret" not in saved
 
 
 def test_each_change_raises_one_alert_whichever_process_sees_it(scratch, repo):
     def alerts_of_an_update():
         assert Child(files.update).wait() == 0
-        found = [json.loads(it.read_text()) for it in spool.glob("*.json")]
+        found = [json.loads(path.read_text()) for path in spool.glob("*.json")]
         for path in spool.iterdir():
             path.unlink()
         assert all(
-            (it["data"]["role"], it["data"]["remote"]) == ("gitfs", repo.url) for it in found
+            (alert["data"]["role"], alert["data"]["remote"]) == ("gitfs", repo.url)
+            for alert in found
         )
-        return {it["tag"]: it["data"] for it in found}
+        return {alert["tag"]: alert["data"] for alert in found}
 
     def die_with_the_lock():
         with salt.utils.gitfs.GitFS(files.opts, [repo.url]).remotes[0].gen_lock():

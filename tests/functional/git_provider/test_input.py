@@ -1,4 +1,4 @@
-"""What a minion can choose, and options that only some releases of Salt have."""
+"""Validation of what a minion can choose, and options that only some releases of Salt have."""
 
 import cProfile
 import pstats
@@ -30,20 +30,20 @@ def test_a_minion_can_name_only_plain_urls(scratch, repo, caplog):
         f"master unknown::{repo.url}",
         remote(f"master {repo.path}", env="base"),
     ]
-    for entries in (*([it] for it in bad), "abc"):
+    for entries in (*([entry] for entry in bad), "abc"):
         caplog.clear()
         assert "version" not in pillars.compile(ext={"git": entries})
         warnings = warnings_of(caplog, "saltext")
         assert warnings
-        assert all("bad URL" in it and "\n" not in it for it in warnings)
+        assert all("bad URL" in warning and "\n" not in warning for warning in warnings)
     assert not list(pillars.cache.rglob("HEAD"))
     assert pillars.compile(ext={"git": [bad[0], f"master {repo.url}"]})["version"] == 1
 
 
-def test_the_operator_may_name_a_path_but_no_option(scratch, repo):
+def test_the_operator_may_name_a_path_but_no_command_line_option(scratch, repo):
     entries = [f"master {repo.path}", "master --upload-pack=x:y", f"master {repo.url}\n[core]"]
     pillars = Pillars(scratch, entries, on_demand_ext_pillar=["git"])
-    assert [it.url for it in pillars.open().remotes] == [str(repo.path)]
+    assert [kept.url for kept in pillars.open().remotes] == [str(repo.path)]
     assert pillars.compile(ext={"git": []})["version"] == 1
 
 
@@ -81,12 +81,14 @@ def test_a_request_does_not_choose_its_provider_again(scratch, repo):
     assert "serves" not in called
 
 
-def test_a_masterless_start_fetches_into_the_lasting_cache(scratch, repo):
+def test_a_masterless_start_fetches_into_the_real_cachedir(scratch, repo):
     opts = master_opts(scratch, fileserver_backend=["gitfs"], gitfs_remotes=[repo.url])
     opts.update(file_client="local", __role="minion", extmod_whitelist={}, extmod_blacklist={})
     repo.commit({"_grains/own.py": ""})
     # Before 3008.7 the first sync comes later, and has the usual options.
-    sync = getattr(salt.minion, "_sync_grains", lambda it: salt.utils.extmods.sync(it, "grains"))
+    sync = getattr(
+        salt.minion, "_sync_grains", lambda opts: salt.utils.extmods.sync(opts, "grains")
+    )
     sync(opts)
     assert (scratch / "extmods/grains/own.py").exists()
     assert list((scratch / "cache/hotpath").rglob("*.pack"))

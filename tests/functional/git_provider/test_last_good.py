@@ -1,6 +1,6 @@
-"""What pillar falls back to, forks during a snapshot, and caches with files of root's in them.
+"""Pillar's last good snapshot, forks while a snapshot is written, and root's files in a cache.
 
-Scenes that mount a disk or change their user run as a program, in a namespace if need be.
+Scenarios that mount a disk or change their user run as a program, in a namespace if need be.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ def test_a_child_that_is_forked_while_a_snapshot_is_written_can_read(scratch):
         with contextlib.suppress(OSError):
             remote.native.commit(commit, ["sha"], True)
 
-    repo = Repository(scratch / "repo", {str(it): str(it) for it in range(500)})
+    repo = Repository(scratch / "repo", {str(number): str(number) for number in range(500)})
     pillars, commit = Pillars(scratch, [repo.url]), repo.git("rev-parse", "HEAD")
     pillars.update()
     (remote,), done = pillars.open().remotes, threading.Event()
@@ -73,14 +73,14 @@ def test_a_child_that_is_forked_while_a_snapshot_is_written_can_read(scratch):
     writer.result()
 
 
-def pillar_never_goes_back(folder):
+def pillar_never_goes_back_to_an_older_commit(folder):
     disk = folder / "disk"
     disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m,nr_inodes=200", "x", disk], check=True)
     try:
         repo = Repository(folder / "repo", pillar_files(n=0))
         pillars = Pillars(disk, [repo.url])
-        # One of these amounts holds the new snapshot, but not its record.
+        # With one of these amounts, the new snapshot fits but its `served-` file does not.
         for pages in range(1, 5):
             pillars.trees()
             repo.commit(pillar_files(n=pages))
@@ -121,30 +121,30 @@ def an_update_replaces_what_root_published(folder):
 
 def root_writes_each_remote_as_its_own_owner(folder):
     repos = [Repository(folder / name, pillar_files(n=1)) for name in "ab"]
-    pillars = Pillars(folder, [it.url for it in repos])
+    pillars = Pillars(folder, [repo.url for repo in repos])
     pillars.update()
-    caches = [Path(it.get_cachedir()) for it in pillars.open().remotes]
+    caches = [Path(remote.get_cachedir()) for remote in pillars.open().remotes]
     give_to_user(caches[1])
     for repo in repos:
         repo.commit(pillar_files(n=2))
     assert pillars.update()
-    assert [{it.lstat().st_uid for it in cache.rglob("*")} for cache in caches] == [
+    assert [{path.lstat().st_uid for path in cache.rglob("*")} for cache in caches] == [
         {0},
         {USER.pw_uid},
     ]
 
 
-SCENES = (
-    pillar_never_goes_back,
+SCENARIOS = (
+    pillar_never_goes_back_to_an_older_commit,
     an_update_replaces_what_root_published,
     root_writes_each_remote_as_its_own_owner,
 )
 
 
-@pytest.mark.parametrize("scene", [it.__name__ for it in SCENES])
-def test_as_root(scene):
+@pytest.mark.parametrize("scenario", [scenario.__name__ for scenario in SCENARIOS])
+def test_as_root(scenario):
     as_own_root = [] if os.geteuid() == 0 else ["--map-auto", "--map-root-user"]
-    command = ["unshare", *as_own_root, "--mount", sys.executable, "-m", __name__, scene]
+    command = ["unshare", *as_own_root, "--mount", sys.executable, "-m", __name__, scenario]
     subprocess.run(command, check=True)
 
 

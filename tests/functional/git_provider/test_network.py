@@ -1,4 +1,4 @@
-"""Transports, trust, and remotes that do not answer."""
+"""Transports, credentials, host verification, submodules, and remotes that do not answer."""
 
 import os
 import random
@@ -57,7 +57,7 @@ def sshd(scratch):
         yield server
 
 
-def assert_follows(scratch, repo, entry, **opts):
+def assert_serves_and_updates(scratch, repo, entry, **opts):
     files = Files(scratch, [entry], **opts)
     assert files.read("a") == (repo.path / "a").read_bytes()
     repo.commit({"a": (text := os.urandom(4).hex())})
@@ -69,10 +69,10 @@ def test_https_checks_the_certificate_unless_told_not_to(scratch, repo, caplog):
     with HttpServer(scratch, certificate=make_certificate(scratch / "unknown.pem")) as server:
         assert Files(scratch, [f"{server.url}/repo"]).files() == []
         assert "certificate" in caplog.text
-        assert_follows(scratch, repo, remote(f"{server.url}/repo", ssl_verify=False))
+        assert_serves_and_updates(scratch, repo, remote(f"{server.url}/repo", ssl_verify=False))
 
 
-def test_https_checks_the_name(scratch, repo, certificate, caplog):
+def test_https_checks_the_host_name(scratch, repo, certificate, caplog):
     with HttpServer(scratch, certificate=certificate) as server:
         assert Files(scratch, [f"https://localhost:{server.port}/repo"]).files() == []
     assert "certificate" in caplog.text
@@ -80,8 +80,8 @@ def test_https_checks_the_name(scratch, repo, certificate, caplog):
 
 def test_https_with_a_password_in_the_options_or_the_url(scratch, repo, certificate):
     with HttpServer(scratch, "me:s3cret", certificate) as server:
-        assert_follows(scratch, repo, remote(f"{server.url}/repo", **LOGIN))
-        assert_follows(scratch, repo, f"https://me:s3cret@{HOST}:{server.port}/repo")
+        assert_serves_and_updates(scratch, repo, remote(f"{server.url}/repo", **LOGIN))
+        assert_serves_and_updates(scratch, repo, f"https://me:s3cret@{HOST}:{server.port}/repo")
 
 
 def test_plain_http_gets_a_password_only_with_insecure_auth(scratch, repo, caplog):
@@ -89,7 +89,9 @@ def test_plain_http_gets_a_password_only_with_insecure_auth(scratch, repo, caplo
         assert Files(scratch, [f"http://me:s3cret@{HOST}:{server.port}/repo"]).files() == []
         assert server.logins == []
         assert "insecure_auth" in caplog.text
-        assert_follows(scratch, repo, remote(f"{server.url}/repo", insecure_auth=True, **LOGIN))
+        assert_serves_and_updates(
+            scratch, repo, remote(f"{server.url}/repo", insecure_auth=True, **LOGIN)
+        )
 
 
 def test_a_password_does_not_follow_a_redirect(scratch, repo, certificate):
@@ -129,7 +131,7 @@ def test_no_secret_is_shown_or_stored(scratch, repo, certificate, caplog):
 def test_a_proxy_is_used(scratch, repo, certificate, is_tls, method, login):
     with HttpServer(scratch, None, is_tls and certificate) as server, Proxy(login) as proxy:
         address = f"http://{f'{login}@' if login else ''}{HOST}:{proxy.port}"
-        assert_follows(scratch, repo, f"{server.url}/repo", gitfs_proxy=address)
+        assert_serves_and_updates(scratch, repo, f"{server.url}/repo", gitfs_proxy=address)
     assert method in proxy.methods
 
 
@@ -143,10 +145,12 @@ def test_an_ssh_key_with_a_passphrase_and_no_public_file(scratch, repo, sshd, ki
 
 def test_an_scp_style_url(scratch, repo, sshd):
     url = f"[{sshd.user}@{HOST}:{sshd.port}]:{repo.path}"
-    assert_follows(scratch, repo, url, gitfs_privkey=sshd.key, gitfs_pubkey=f"{sshd.key}.pub")
+    assert_serves_and_updates(
+        scratch, repo, url, gitfs_privkey=sshd.key, gitfs_pubkey=f"{sshd.key}.pub"
+    )
 
 
-def test_a_wrong_ssh_key_is_named(scratch, repo, sshd, caplog):
+def test_a_wrong_ssh_key_is_reported(scratch, repo, sshd, caplog):
     key = str(make_key(scratch / "stranger"))
     assert Files(scratch, [f"{sshd.url}{repo.path}"], gitfs_privkey=key).files() == []
     assert "SSH authentication failed" in caplog.text
@@ -269,9 +273,9 @@ def test_no_more_remotes_are_fetched_at_once_than_allowed(scratch, repo):
     assert relay.connections == 5
 
 
-def test_the_pillar_runner_fetches_side_by_side(scratch, repo):
+def test_the_pillar_runner_fetches_in_parallel(scratch, repo):
     with GitDaemon(scratch) as daemon, Relay(daemon.port, 0) as relay:
-        blocks = [{"git": [f"{it} git://{HOST}:{relay.port}/repo"]} for it in ("a", "b")]
+        blocks = [{"git": [f"{branch} git://{HOST}:{relay.port}/repo"]} for branch in ("a", "b")]
         opts = master_opts(scratch, ext_pillar=blocks, hotpath_git_timeout=3600)
         with ThreadPoolExecutor() as pool:
             result = pool.submit(salt.loader.runner(opts)["git_pillar.update"])
@@ -292,7 +296,7 @@ print(Files(pathlib.Path(sys.argv[1]), [sys.argv[2]], **opts).read("a"))
 
 @pytest.mark.parametrize("bundle", ["ssl/certs/ca-certificates.crt", "pki/tls/certs/ca-bundle.crt"])
 def test_the_system_trust_store_and_git_config_apply(scratch, repo, bundle):
-    """On Debian's layout and on Red Hat's, each as the ``/etc`` of a mount namespace."""
+    """Tests Debian's layout and Red Hat's, each mounted as ``/etc`` in a namespace."""
     etc = scratch / "etc"
     (etc / bundle).parent.mkdir(parents=True)
     shutil.copy(make_certificate(scratch / "ca.pem"), etc / bundle)
@@ -308,7 +312,7 @@ def test_the_system_trust_store_and_git_config_apply(scratch, repo, bundle):
 
 
 def test_certificates_are_not_read_until_a_remote_needs_them(scratch, repo):
-    """To open this FIFO would block for good."""
+    """The certificate file is a FIFO, so opening it would block for ever."""
     os.mkfifo(scratch / "fifo")
     program = f"""
 import os, pathlib, subprocess

@@ -52,7 +52,7 @@ def test_each_kind_of_branch_has_its_environment(scratch, repo):
     ]
 
 
-def test_env_branches_appear_follow_updates_and_go(scratch, repo):
+def test_env_branches_are_added_updated_and_removed(scratch, repo):
     pillars = Pillars(scratch, [f"__env__ {repo.url}"])
     assert pillars.trees() == [("base", {"who": "master"})]
     branch(repo, "f/x")
@@ -99,7 +99,7 @@ def test_a_remote_that_was_never_reached_is_an_error(scratch):
     assert pillars.compile() == {"good": 1, "late": 2}
 
 
-def test_a_branch_that_cannot_be_asked_for_is_an_error_too(scratch, repo):
+def test_a_branch_that_cannot_be_fetched_is_an_error_too(scratch, repo):
     pillars = Pillars(scratch, [f"__env__ {repo.url}"])
     pillars.update()
     assert pillars.compile("dev") == {}
@@ -109,7 +109,7 @@ def test_a_branch_that_cannot_be_asked_for_is_an_error_too(scratch, repo):
     assert "no fetch has brought 'dev' yet" in error
 
 
-def test_a_snapshot_stays_while_it_is_read_and_then_goes(scratch, repo):
+def test_a_snapshot_is_removed_only_after_its_last_reader(scratch, repo):
     pillars = Pillars(scratch, [f"master {repo.url}"])
     reader = pillars.open()
     reader.checkout()
@@ -129,7 +129,7 @@ def test_one_compile_reads_one_commit_across_ext_pillars(scratch):
     def commit(number):
         trees = {name: pillar_files(**{name: number}) for name in "ab"}
         return repo.commit(
-            {f"{it}/{name}": text for it in trees for name, text in trees[it].items()}
+            {f"{root}/{name}": text for root in trees for name, text in trees[root].items()}
         )
 
     commit(1)
@@ -150,7 +150,7 @@ def test_one_compile_reads_one_commit_across_ext_pillars(scratch):
 
 def test_readers_that_start_together_and_race_a_writer_see_whole_commits(scratch, repo):
     def commit(number):
-        repo.commit({f"{it}/n": str(number) for it in range(10)} | {"who": str(number)})
+        repo.commit({f"{folder}/n": str(number) for folder in range(10)} | {"who": str(number)})
 
     def read():
         start.wait(60)
@@ -194,7 +194,7 @@ def test_links_lead_nowhere_outside_the_commit(scratch, repo):
     ((_, files),) = Pillars(scratch, [remote(repo.url, root="p", mountpoint="m")]).trees()
     inside = {"a/b": "b", "a/up": "master", "in/b": "b", "in/up": "master"}
     assert files == {
-        f"m/{it}": text for it, text in {**inside, "lib/c": "c", "lib/back": "b"}.items()
+        f"m/{path}": text for path, text in {**inside, "lib/c": "c", "lib/back": "b"}.items()
     }
 
 

@@ -1,4 +1,4 @@
-"""Pillar's snapshots and gitfs's unpacked files: shared, mended, and served on a full disk."""
+"""Pillar's snapshots and gitfs's unpacked files: sharing, repair, and serving on a full disk."""
 
 import contextlib
 import fcntl
@@ -21,7 +21,7 @@ from tests.support.git_provider import Files, Pillars, files_under, remote
 from tests.support.waiting import wait_for
 
 F_OFD_SETLK = 37
-FILLER = {f"d{it % 3}/f{it}": str(it) for it in range(12)}
+FILLER = {f"d{number % 3}/f{number}": str(number) for number in range(12)}
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def inodes(folder):
 
 
 def snapshots(pillars):
-    return [it for it in pillars.cache.glob("*/*/*/snapshots/*") if it.is_dir()]
+    return [path for path in pillars.cache.glob("*/*/*/snapshots/*") if path.is_dir()]
 
 
 def test_a_snapshot_outlasts_pushes_that_do_not_change_it(scratch):
@@ -81,7 +81,7 @@ def test_workers_that_start_together_write_one_snapshot(scratch, repo):
         pillar.checkout()
         folders.put(*pillar.pillar_dirs)
 
-    repo.commit({f"many/{it}": str(it) for it in range(500)})
+    repo.commit({f"many/{number}": str(number) for number in range(500)})
     pillars = Pillars(scratch, [repo.url])
     pillars.update()
     start, folders = FORK.Barrier(4), FORK.Queue()
@@ -93,7 +93,7 @@ def test_workers_that_start_together_write_one_snapshot(scratch, repo):
         reader.join(60)
 
 
-HARMS = {
+DAMAGES = {
     "same size": lambda folder: (folder / "d0/f0").write_text("x"),
     "file gone": lambda folder: (folder / "d0/f0").unlink(),
     "unreadable": lambda folder: (folder / "d0/f0").chmod(0),
@@ -104,12 +104,12 @@ HARMS = {
 
 
 @pytest.mark.parametrize("then_push", [False, True])
-@pytest.mark.parametrize("harm", HARMS)
-def test_damage_is_mended_and_not_handed_on(scratch, repo, harm, then_push):
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damage_is_repaired_and_not_linked_into_the_next_snapshot(scratch, repo, damage, then_push):
     pillars = Pillars(scratch, [repo.url])
     reader = pillars.open()
     reader.checkout()
-    HARMS[harm](Path(*reader.pillar_dirs))
+    DAMAGES[damage](Path(*reader.pillar_dirs))
     if then_push:
         repo.commit(pillar_files(n=2))
         pillars.update()
@@ -121,10 +121,10 @@ def test_damage_is_mended_and_not_handed_on(scratch, repo, harm, then_push):
     assert snapshots(pillars) == [folder.parent]
 
 
-@pytest.mark.parametrize("victim", ["*", "top.sls"])
-def test_a_snapshot_that_is_gutted_during_a_compile_is_an_error(scratch, repo, victim):
-    # The first remote's template removes files of the second, whose turn is yet to come.
-    script = f"cd {scratch}/cache/hotpath/*/*/*/snapshots/*/files/d0/.. && rm -r {victim}"
+@pytest.mark.parametrize("removed", ["*", "top.sls"])
+def test_a_snapshot_that_loses_files_during_a_compile_is_an_error(scratch, repo, removed):
+    # The first remote's template removes files of the second, which has not been rendered yet.
+    script = f"cd {scratch}/cache/hotpath/*/*/*/snapshots/*/files/d0/.. && rm -r {removed}"
     first = Repository(scratch / "first", pillar_files(first=1))
     first.commit({"data.sls": f"{{% do salt['cmd.shell']({script!r}) %}}\nfirst: 1"})
     pillars = Pillars(scratch, [first.url, repo.url], git_pillar_includes=False)
@@ -143,8 +143,8 @@ def kernel_locks(file):
             if os.path.samefile(f"/proc/self/fd/{descriptor}", file):
                 flags = fcntl.fcntl(int(descriptor), fcntl.F_GETFL)
                 lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
-                locks = (it.split() for it in lines if it.startswith("lock:"))
-                found += [(it[2], it[4], flags & os.O_ACCMODE) for it in locks]
+                locks = (line.split() for line in lines if line.startswith("lock:"))
+                found += [(fields[2], fields[4], flags & os.O_ACCMODE) for fields in locks]
     return found
 
 
@@ -192,13 +192,13 @@ def test_the_last_snapshot_is_served_if_the_repository_is_lost_too(scratch, repo
     assert "last good commit" in caplog.text
 
 
-def as_the_first_release_left_it(pillars, repo):
-    """Give a cache that has been updated the snapshot that the first layout had."""
+def add_legacy_snapshot(pillars, repo):
+    """Add a snapshot of the legacy layout to a cache that has been updated."""
     (manifest,) = pillars.cache.rglob("manifest")
-    edition = manifest.read_text().split("edition ")[1].split()[0]
+    generation = manifest.read_text().split("edition ")[1].split()[0]
     layout = 'Layout { root: "", mountpoint: "", label: "None " }'
     key = hashlib.sha256(f"{repo.git('rev-parse', 'HEAD')} {layout} false".encode()).hexdigest()
-    folder = manifest.with_name(f"tree-{edition}-{key[:24]}")
+    folder = manifest.with_name(f"tree-{generation}-{key[:24]}")
     shutil.copytree(repo.path, folder / "files", ignore=shutil.ignore_patterns(".git"))
     sizes = "".join(f"{len(text)} {name}\0" for name, text in files_under(repo.path).items())
     (folder / "seal").write_text(f"hotpath-git-seal 1\0{sizes}end")
@@ -208,7 +208,7 @@ def as_the_first_release_left_it(pillars, repo):
 def test_unpacked_files_outlast_updates_until_no_ref_has_them(scratch, repo):
     files = Files(scratch, [repo.url])
     kept = Path(files.server.find_file("top.sls", "base")["path"])
-    # As the first layout named it.
+    # This is the folder's name in the legacy layout.
     kept.parent.rename(kept.parent.with_name("blobs-0123"))
     for number in range(8):
         repo.commit({"big": str(number) * 300_000})
@@ -216,12 +216,12 @@ def test_unpacked_files_outlast_updates_until_no_ref_has_them(scratch, repo):
         assert kept.is_file()
         assert files.read("big") == str(number).encode() * 300_000
     assert files.cached("blobs") == ["blobs"]
-    assert sum(it.stat().st_size for it in kept.parent.iterdir()) < 1_000_000
+    assert sum(path.stat().st_size for path in kept.parent.iterdir()) < 1_000_000
 
 
 @contextlib.contextmanager
 def filled(disk, free=0):
-    """Leave `free` bytes on a tmpfs, and no inode if there are none."""
+    """Fill a tmpfs until `free` bytes are left. If that is 0, use up its inodes too."""
     filler = disk / "filler"
     filler.mkdir()
     stats = os.statvfs(disk)
@@ -254,14 +254,16 @@ def after_a_push_that_does_not_fit(disk, repo, warnings):
     with filled(disk):
         pillars.update()
         assert pillars.compile() == {"n": 1}
-    assert all(it in warnings[0] for it in ("last good commit", "No space left", "/files/big"))
+    assert all(
+        phrase in warnings[0] for phrase in ("last good commit", "No space left", "/files/big")
+    )
     assert pillars.compile() == {"n": 2}
 
 
 def after_an_upgrade(disk, repo, _):
     pillars = Pillars(disk, [repo.url])
     pillars.update()
-    old = as_the_first_release_left_it(pillars, repo)
+    old = add_legacy_snapshot(pillars, repo)
     pillars.update()
     with filled(disk):
         assert pillars.compile() == {"n": 1}
@@ -278,7 +280,7 @@ def with_gitfs(disk, repo, _):
     with filled(disk):
         files.update()
         assert Path(files.server.find_file("d0/f0", "base")["path"]).read_text() == "0"
-        assert [files.read(it) for it in ("d0/f0", "d1/f1", "new")] == [b"0", b"1", b"new"]
+        assert [files.read(path) for path in ("d0/f0", "d1/f1", "new")] == [b"0", b"1", b"new"]
 
 
 def test_on_a_full_disk(scratch):
@@ -296,20 +298,20 @@ class Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def play_on_small_disks(top):
+def run_on_small_disks(top):
     handler = Warnings()
     logging.getLogger("saltext.hotpath").addHandler(handler)
-    scenes = after_a_push_to_another_branch, after_a_push_that_does_not_fit, after_an_upgrade
-    for scene in (*scenes, with_gitfs):
-        disk = top / scene.__name__
+    scenarios = after_a_push_to_another_branch, after_a_push_that_does_not_fit, after_an_upgrade
+    for scenario in (*scenarios, with_gitfs):
+        disk = top / scenario.__name__
         disk.mkdir()
         subprocess.run(
             ["mount", "-t", "tmpfs", "-o", "size=4m,nr_inodes=400", "tmpfs", disk], check=True
         )
         handler.messages.clear()
         repo = Repository(disk.with_suffix(".git"), {**pillar_files(n=1), **FILLER})
-        scene(disk, repo, handler.messages)
+        scenario(disk, repo, handler.messages)
 
 
 if __name__ == "__main__":
-    play_on_small_disks(Path(sys.argv[1]))
+    run_on_small_disks(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Updates and their upkeep on a disk that is full, or nearly so."""
+"""Updates and garbage collection on a disk that is full, or nearly so."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from tests.support.git_provider import Files
 
 
 class Disk:
-    """A small filesystem for a cache, whose free room can be set. It needs a mount namespace."""
+    """A small filesystem for a cache, whose free space can be set. It needs a mount namespace."""
 
     PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -22,7 +22,8 @@ class Disk:
         path.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", path], check=True)
 
-    def leave(self, pages=None):
+    def set_free_pages(self, pages=None):
+        """Fill the disk until `pages` are free. With None, remove the filling."""
         with open(self.path / "filler", "wb") as filler:
             if pages is not None:
                 free = os.statvfs(self.path).f_bavail
@@ -47,7 +48,7 @@ def update_runs_out_of_room_at_each_step(repo, disk, files, log):
     repo.push("master", "master", count=100)
     last, failures = files.read("a"), 0
     for pages in range(100):
-        disk.leave(pages)
+        disk.set_free_pages(pages)
         files.update()
         if files.read("a") == repo.text():
             break
@@ -62,12 +63,12 @@ def update_runs_out_of_room_at_each_step(repo, disk, files, log):
 
 def pruning_has_no_room(repo, disk, files, log):
     repo.push("big", "master", files={"dropped": noise(1, 4 * BIG)})
-    disk.leave()
+    disk.set_free_pages()
     files.update()
     repo.git("branch", "--delete", "--force", "big")
     for _ in range(10):
         repo.push("master", "master")
-        disk.leave(BIG // 2 // disk.PAGE)
+        disk.set_free_pages(BIG // 2 // disk.PAGE)
         files.update()
         assert (files.read("a"), files.envs()) == (repo.text(), ["base"])
         text = log.take()
@@ -76,7 +77,7 @@ def pruning_has_no_room(repo, disk, files, log):
         assert "Error occurred" not in text, text
         assert len(packs_of(files)) <= 8
     repo.push("master", "master")
-    disk.leave()
+    disk.set_free_pages()
     files.update()
     assert files.disk_use() < 2 * BIG
 
@@ -84,7 +85,7 @@ def pruning_has_no_room(repo, disk, files, log):
 def merge_runs_out_of_room(repo, disk, files, log):
     for seed in range(2, 10):
         repo.push("master", "master", files={str(seed): noise(seed, BIG // 4)})
-        disk.leave(BIG // 2 // disk.PAGE)
+        disk.set_free_pages(BIG // 2 // disk.PAGE)
         files.update()
         assert files.read("a") == repo.text()
         assert files.cached("incoming", "pack_", "draft") == []
@@ -92,13 +93,13 @@ def merge_runs_out_of_room(repo, disk, files, log):
     assert "could not be repacked: cannot extend packfile" in text, text
     assert "Error occurred" not in text, text
     repo.push("master", "master")
-    disk.leave()
+    disk.set_free_pages()
     files.update()
     assert len(packs_of(files)) <= 8
 
 
 @pytest.mark.parametrize("transport", ["file", "git"])
-def test_a_full_disk_fails_an_update_cleanly_and_upkeep_fails_none(scratch, transport):
+def test_a_full_disk_fails_an_update_cleanly_and_gc_never_fails_one(scratch, transport):
     namespace = ["unshare", "--map-root-user", "--mount"]
     command = [*namespace, sys.executable, "-m", __name__, scratch, transport]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -1,6 +1,7 @@
-"""Who waits for a remote that hangs, and for how long.
+"""Who waits for a remote that hangs, and for how long, with real processes and servers.
 
-The hung fetches here would last for an hour, so whatever returns at all has not waited for one.
+The hung fetches here would last for an hour, so a call that returns at all has not waited for one.
+``src/git/fetch/policy/tests.rs`` checks the exact times.
 """
 
 import contextlib
@@ -72,7 +73,7 @@ def test_the_remote_is_asked_ever_less_often_for_an_unknown_branch(scratch, rela
     assert 1 <= relay.connections - before <= 4
 
 
-def test_a_hung_remote_costs_unknown_branches_one_moment_and_is_no_failure_yet(scratch, relay):
+def test_a_hung_remote_is_probed_once_for_unknown_branches_and_is_not_yet_failing(scratch, relay):
     pillars = Pillars(scratch, [remote(f"__env__ {relay.url}", fallback="master")], **HOUR)
     pillars.update()
     relay.rate, before = 0, relay.connections
@@ -109,7 +110,7 @@ def test_a_slow_download_of_a_new_branch_does_not_hold_back_its_fallback(scratch
 
 
 def test_a_download_that_one_worker_gave_up_is_left_to_the_schedule(scratch, repo, relay):
-    """Workers that tried in turn would hold the lock for good, and the schedule skips a lock."""
+    """Workers that tried in turn would hold the lock for ever, and scheduled updates would skip."""
 
     def connections_of_a_worker():
         before = relay.connections
@@ -127,8 +128,8 @@ def test_a_download_that_one_worker_gave_up_is_left_to_the_schedule(scratch, rep
     relay.rate = None
     pillars.update()
     repo.git("branch", "small")
-    patient = Pillars(scratch, [f"__env__ {relay.url}"], **HOUR)
-    wait_for(lambda: patient.trees("small"), "a worker to fetch again")
+    without_fallback = Pillars(scratch, [f"__env__ {relay.url}"], **HOUR)
+    wait_for(lambda: without_fallback.trees("small"), "a worker to fetch again")
 
 
 def test_a_template_that_opens_a_file_client_fetches_nothing(scratch, relay):
@@ -138,7 +139,7 @@ def test_a_template_that_opens_a_file_client_fetches_nothing(scratch, relay):
     (scratch / "extmods/modules/probe.py").write_text(
         "import salt.fileclient\n"
         "def files():\n"
-        "    opts = {key: it for key, it in __opts__.items() if key != '__fs_update'}\n"
+        "    opts = {key: value for key, value in __opts__.items() if key != '__fs_update'}\n"
         "    return salt.fileclient.FSClient(opts).file_list()\n"
     )
     pillars = Pillars(scratch, [])
@@ -169,7 +170,9 @@ def test_a_child_that_is_forked_during_an_update_can_use_git(scratch, repo):
             writer.update()
             writer.clear_cache()
 
-    big = Repository(scratch / "big", {f"{it % 20}/{it}": str(it) for it in range(500)})
+    big = Repository(
+        scratch / "big", {f"{number % 20}/{number}": str(number) for number in range(500)}
+    )
     big.git("gc", "--quiet")
     reader = Files(scratch / "reader", [repo.url])
     opts = {**reader.opts, "cachedir": str(scratch / "writer")}

@@ -65,7 +65,7 @@ def test_a_push_is_announced_and_served_while_another_remote_hangs(site):
     with site.master.events() as events:
         site.states.commit({"a": "aé" * 50})
         wait_for(
-            lambda: any(it["changed"] for _, it in events.seen("salt/fileserver/gitfs/update")),
+            lambda: any(data["changed"] for _, data in events.seen("salt/fileserver/gitfs/update")),
             "the event",
         )
     assert site.served("a") == "aé" * 50
@@ -84,7 +84,7 @@ def test_the_runner_updates_a_remote_that_is_not_due(site):
 
 
 def test_a_stock_minion_includes_states_from_a_commit_id_if_env_is_in_file_roots(site):
-    # Made where no update sees it, so that it lies beyond the remote's depth.
+    # These commits are made on no branch, so that the first one ends up beyond the remote's depth.
     site.states.git("switch", "--quiet", "--detach")
     old = site.states.commit(STATES)
     site.states.commit({"other.sls": "new: test.fail_without_changes", "marker": "here"})
@@ -105,23 +105,25 @@ def test_a_hung_fetch_dies_with_maintenance_and_the_next_one_runs(site):
 
     wait_for(lambda: list(site.master.root.glob("cache/hotpath/*/git_pillar/*/manifest")), "pillar")
     (first,) = wait_for(holders, "the hung fetch")
-    (fetcher,) = [it for it in site.master.processes() if it.pid == first]
+    (fetcher,) = [process for process in site.master.processes() if process.pid == first]
     os.kill(fetcher.ppid(), signal.SIGKILL)
     wait_for(lambda: holders() - {first}, "the next fetch")
     assert "Exception caught while updating git_pillar" not in site.master.log()
 
 
 def test_a_long_interval_does_not_stop_a_short_one(scratch):
-    """In stock, the short one stops at ``fileserver_interval``, until the long one has passed."""
+    """In stock, the short loop stops at ``fileserver_interval``, until the long one has ended."""
     repo = Repository(scratch / "repo", {"a": "1"})
-    remotes = [remote(repo.url, name=str(it), update_interval=it) for it in (1, 86400)]
+    remotes = [
+        remote(repo.url, name=str(seconds), update_interval=seconds) for seconds in (1, 86400)
+    ]
     files = Files(scratch, remotes, fileserver_interval=1, fileserver_update_niceness=None)
     updater = FORK.Process(target=lambda: salt.master.FileserverUpdate(files.opts).run())
     updater.start()
     try:
         for version in "2345":
             repo.commit({"a": version})
-            wait_for(lambda it=version: files.serves("a", it), "the next update")
+            wait_for(lambda text=version: files.serves("a", text), "the next update")
     finally:
         updater.kill()
         updater.join()
@@ -130,11 +132,11 @@ def test_a_long_interval_does_not_stop_a_short_one(scratch):
 def test_maintenance_goes_on_until_a_slow_pillar_clone_has_ended_and_then_restarts(scratch):
     repo = Repository(scratch / "repo", pillar_files(a=1))
     (scratch / "minions").mkdir()
-    laps = FORK.Value("i", 0)
+    loop_count = FORK.Value("i", 0)
 
     class Maintenance(salt.master.Maintenance):
         def handle_schedule(self):
-            laps.value += 1
+            loop_count.value += 1
 
     with GitDaemon(scratch) as daemon, Relay(daemon.port, 0) as relay:
         timing = {"maintenance_interval": 1, "loop_interval": 1, "hotpath_git_timeout": 3600}
@@ -143,7 +145,7 @@ def test_maintenance_goes_on_until_a_slow_pillar_clone_has_ended_and_then_restar
         process = FORK.Process(target=lambda: Maintenance(pillars.opts).run())
         process.start()
         try:
-            wait_for(lambda: laps.value > 2 or not process.is_alive(), "its time to run out")
+            wait_for(lambda: loop_count.value > 2 or not process.is_alive(), "its time to run out")
             assert process.is_alive()
             relay.rate = None
             wait_for(lambda: not process.is_alive(), "Maintenance to end")

@@ -1,6 +1,6 @@
 """Commands that stay root, such as salt-ssh, share the cache of a master that is not root.
 
-The scene runs as a program, so that a user who is not root can run it in a user namespace.
+The scenario runs as a program, so that a user who is not root can run it in a user namespace.
 """
 
 import os
@@ -21,7 +21,7 @@ from tests.support.git_servers import HOST, GitDaemon, Sshd, make_key, ssh_keyge
 from tests.support.waiting import wait_for
 
 USER = pwd.getpwnam("nobody")
-#: The right to read lets that user import Python and Salt from wherever they are installed.
+#: CAP_DAC_READ_SEARCH lets that user import Python and Salt from wherever they are installed.
 AS_USER = [
     *("setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"),
     *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
@@ -33,7 +33,7 @@ def give_to_user(folder):
         os.lchown(path, USER.pw_uid, USER.pw_gid)
 
 
-def unfit_for_user(*folders):
+def unusable_by_user(*folders):
     """Return the files that the master's user could not use, or that others could change."""
     found = {path: path.lstat() for folder in folders for path in (folder, *folder.rglob("*"))}
     return [
@@ -103,7 +103,7 @@ def share_the_git_cache(folder):
             pillar.commit(pillar_files(version=version))
             as_root(umask, read)
             assert (master.root / "winrepo/states/_/version").read_text() == str(version)
-            assert not unfit_for_user(cache, master.root / "winrepo")
+            assert not unusable_by_user(cache, master.root / "winrepo")
 
         # Root comes first, so it makes the cache and remembers the host's key.
         give_to_user(master.root)
@@ -126,18 +126,21 @@ def share_the_git_cache(folder):
             wait_for(is_idle, "the master's first updates")
             for version, umask in enumerate((0o027, 0o000), start=2):
                 push_and_read_as_root(version, umask)
-                wait_for(lambda it=version: served() == (it, it), "the master to serve the push")
+                wait_for(
+                    lambda number=version: served() == (number, number),
+                    "the master to serve the push",
+                )
 
-            # Root's failures say nothing of the master's fetches: it has other keys and settings.
+            # Root has other keys and settings, so its failures stay out of the master's status.
             def fail():
                 refused_key = str(make_key(folder / "refused"))
                 runners = salt.loader.runner({**opts, "git_pillar_privkey": refused_key})
                 assert list(runners["git_pillar.update"]().values()) == [False]
                 status = runners["hotpath.status"]()
-                assert [it["last_error"] for it in status["remotes"]][:2] == [None, None]
+                assert [remote["last_error"] for remote in status["remotes"]][:2] == [None, None]
 
             as_root(0o027, fail)
-            assert not unfit_for_user(cache, master.root / "s" / "hotpath-master")
+            assert not unusable_by_user(cache, master.root / "s" / "hotpath-master")
 
             # This is what the error about a changed host key tells root to do.
             ssh_keygen("-R", f"[{HOST}]:{sshd.port}", "-f", cache / "known_hosts")
@@ -148,13 +151,13 @@ def share_the_git_cache(folder):
             wait_for(lambda: served() == (4, 4), "the master to serve its own updates")
 
 
-def die_with_a_lock_of_stock(folder):
+def die_holding_a_stock_lock(folder):
     cache = Cache(folder / "locks")
     remote = cache.remote()
     give_to_user(cache.folder / "cache")
     os.umask(0o077)
     with holder(remote):
-        assert not unfit_for_user(lock_file(remote))
+        assert not unusable_by_user(lock_file(remote))
 
     def take_over():
         os.setresuid(*[USER.pw_uid] * 3)
@@ -176,4 +179,4 @@ if __name__ == "__main__":
     with scratch_folder() as scratch:
         scratch.chmod(0o755)
         share_the_git_cache(scratch)
-        die_with_a_lock_of_stock(scratch)
+        die_holding_a_stock_lock(scratch)

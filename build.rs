@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::{env, fs};
 
-/// The release of libgit2 whose private `git_socket_stream` was compared with `src/git/socket.rs`.
+/// The libgit2 whose private `git_socket_stream` was compared with `src/git/net/stream.rs`.
 const MIRRORED_LIBGIT2: &str = "1.9.8";
 
 /// The functions whose calls go to `__wrap_<name>`.
@@ -20,7 +20,7 @@ const WRAPPED: [&str; 10] = [
     "pthread_rwlock_rdlock",
     "pthread_rwlock_wrlock",
     "pthread_rwlock_unlock",
-    // In `src/git/runtime.rs`.
+    // In `src/git/net/libgit2.rs`.
     "SSL_CTX_set_default_verify_paths",
 ];
 
@@ -50,7 +50,7 @@ fn check_libgit2_version() {
     assert!(
         header.contains(&format!("\"{MIRRORED_LIBGIT2}\"")),
         "{} is not that of the bundled libgit2 {MIRRORED_LIBGIT2}. Unset LIBGIT2_NO_VENDOR if it \
-         is set. After an upgrade, compare `Stream` in src/git/socket.rs with libgit2's \
+         is set. After an upgrade, compare `Stream` in src/git/net/stream.rs with libgit2's \
          `git_stream` and `git_socket_stream`, and then change MIRRORED_LIBGIT2 in build.rs",
         path.display()
     );

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.same_on_every_salt
+
 #: Each call runs in a forked child, so that an abort loses only one result and Salt is imported
 #: once.
 PROGRAM = """

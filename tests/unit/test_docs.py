@@ -111,9 +111,9 @@ def test_the_reference_has_each_setting_with_its_default_and_limit():
 FIXED_LIMITS = [
     ("python/saltext/hotpath/_beacons/delivery.py", "MAX_BATCH_BYTES"),
     ("python/saltext/hotpath/_beacons/service.py", "BACKLOG"),
-    ("src/git/tree.rs", "MOST_ENTRIES"),
-    ("src/git/tree.rs", "MOST_LINKS"),
-    ("src/git/submodules.rs", "DEEPEST"),
+    ("src/git/read/tree.rs", "MAX_ENTRIES"),
+    ("src/git/read/tree.rs", "MAX_LINKS"),
+    ("src/git/fetch/submodules.rs", "MAX_NESTING"),
     ("src/request/broker/classify/scan.rs", "MAX_SCANNED"),
     ("src/request/broker/server/client.rs", "HANDSHAKE_TIMEOUT"),
     ("src/python/codec/mod.rs", "MAX_DEPTH"),

@@ -15,16 +15,19 @@ from saltext.hotpath._git.pillar import Layout
 __all__ = [
     "ClientHandle",
     "EventLoopDriver",
+    "FetchReason",
+    "GitCacheStatus",
     "GitError",
+    "GitFetchPool",
     "GitHealth",
     "GitLock",
     "GitLockGuard",
     "GitLockHolder",
+    "GitLookup",
     "GitRemote",
     "GitReport",
     "GitSaltenv",
     "GitSnapshot",
-    "GitUpdates",
     "InternalError",
     "RequestFailure",
     "ServiceTracker",
@@ -36,6 +39,7 @@ __all__ = [
     "decode_payload",
     "die_with_parent",
     "encode_payload",
+    "git_cache_status",
     "is_complete_payload",
     "library_versions",
     "reconnect_delay",
@@ -194,49 +198,59 @@ class GitError(OSError):
 
 @final
 class GitRemote:
-    """One remote's cache. Every read sees what was last published, and waits for nobody."""
+    """One remote and its cache. Each read sees the last publication, and waits for no update."""
 
-    def __new__(cls, cache: str, role: str, identity: str, connection: Connection) -> GitRemote: ...
+    def __new__(cls, cache: str, role: str, identity: str, connection: Connection) -> GitRemote:
+        """Touch no file. Remotes with the same `role` and `identity` share a folder in `cache`."""
     @staticmethod
     def role_folder(cache: str, role: str) -> str:
         """Return the folder that holds the caches of all the remotes of `role`."""
     @staticmethod
     def redact(text: str) -> str:
-        """Hide all of a URL that may be a password or a token."""
+        """Hide every part of a URL that may be a password or a token."""
     @staticmethod
     def without_login(text: str) -> str:
-        """Hide only what is certain to be one, so that different URLs stay different."""
+        """Hide only what is certain to be a login, so that different URLs stay different."""
     @property
     def folder(self) -> str: ...
     def lock_path(self) -> str:
-        """Return the path of the update lock, whose folder then exists."""
+        """Create the cache's folder, and return the path of the update lock."""
     def health(self) -> GitHealth: ...
-    def cache_size(self) -> int:
-        """Return the bytes in the cache's files. This visits each one."""
     def last_filled(self) -> float:
-        """Return the time of the last publication or import, or 0."""
+        """Return the Unix time of the last publication or import, or 0."""
     def revision(self) -> int | None:
         """Return a number that changes when the refs may have, or None if there is no cache."""
-    def names(self, ref_types: list[str]) -> list[str]:
+    def ref_names(self, ref_types: list[str]) -> list[str]:
         """Return the names of the branches and tags."""
     def commit(self, name: str, ref_types: list[str], configured: bool) -> str | None:
-        """Resolve a name. Only a `configured` one may be ``HEAD`` or like ``origin/main``."""
-    def may_hide(self, name: str, ref_types: list[str]) -> bool:
-        """Return whether `name` may be the id of a commit that lies beyond the cache's depth."""
+        """Resolve a name. Only a `configured` name may be ``HEAD`` or like ``origin/main``."""
+    def may_be_beyond_depth(self, name: str, ref_types: list[str]) -> bool:
+        """Return whether `name` may be the id of a commit that a shallow cache has not fetched."""
+    def begin_lookup(self, name: str) -> GitLookup | None:
+        """Start to look a ref up on the remote. None means that this process is backing off."""
+    def is_lookup_conclusive(self, name: str) -> bool:
+        """Return False if the remote has not said whether it has a ref that was looked up."""
     def snapshot(self, reference: str, commit: str, layout: Layout) -> GitSnapshot | None:
-        """Return the commit's root as real files, unless it has no such folder.
+        """Check out the layout's root in `commit`. Return None if there is no such folder.
 
         It waits for up to 20 seconds if another process is writing the same files.
         """
     def last_snapshot(self, reference: str, layout: Layout) -> GitSnapshot | None:
         """Return what `snapshot` last returned for `reference`. This needs no free space."""
     def export(self, commit: str, target: str) -> None:
-        """Make `target` a checkout of the commit, in one step."""
+        """Atomically replace the folder `target` with a checkout of the commit."""
     def chunk(self, blob: str, offset: int, length: int) -> bytes: ...
     def digest(self, blob: str, algorithm: str) -> str | None:
-        """Return a blob's hash, unless the algorithm is a rare one."""
+        """Return the hash of a blob's content, or None if the algorithm is not built in."""
     def take_warnings(self) -> list[str]:
-        """Return what the reads since the last call found worth telling the operator."""
+        """Return the warnings for the operator that reads have collected since the last call."""
+
+@final
+class GitLookup:
+    """A lookup of a missing ref that the back-off has allowed."""
+
+    def finish(self, answered: bool) -> None:
+        """Record whether the update succeeded. Its duration decides the next pause."""
 
 @final
 class GitHealth:
@@ -247,7 +261,7 @@ class GitHealth:
         """When the last update that succeeded began."""
     @property
     def last_error(self) -> str | None:
-        """It stays after a recovery."""
+        """The message of the last failure, which is kept after a recovery."""
     @property
     def last_error_time(self) -> float | None: ...
     @property
@@ -256,13 +270,35 @@ class GitHealth:
     def duration(self) -> float | None: ...
 
 @final
+class GitCacheStatus:
+    """What the status shows of a remote's cache."""
+
+    @property
+    def folder(self) -> str: ...
+    @property
+    def health(self) -> GitHealth: ...
+    @property
+    def commit(self) -> str | None:
+        """The commit of the first of the given refs that the cache has."""
+    @property
+    def cache_bytes(self) -> int: ...
+
+def git_cache_status(
+    cache: str, role: str, identity: str, refs: list[str], ref_types: list[str]
+) -> GitCacheStatus:
+    """Read the cache that a `GitRemote` with the same first three arguments would use.
+
+    It takes no lock and creates no cache. It visits each file, to add up their sizes.
+    """
+
+@final
 class GitSnapshot:
     """A folder that no update changes or removes while this object lives."""
 
     @property
     def path(self) -> str: ...
     def damage(self) -> str | None:
-        """Return the first path that is no longer as it was written, if there is one."""
+        """Return the first path that has been changed or removed since it was written, if any."""
 
 @final
 class GitSaltenv:
@@ -270,25 +306,49 @@ class GitSaltenv:
 
     def __new__(cls, name: str, layers: list[Layer]) -> GitSaltenv: ...
     def exists(self) -> bool: ...
-    def cut_short(self) -> list[str]:
-        """Return the folders of the remotes whose depth may hide the commit that it names."""
+    def too_shallow_caches(self) -> list[str]:
+        """Return the folders of the shallow caches that may lack the commit of this name."""
     def find(self, path: str) -> tuple[str, int] | None:
-        """Return ``<remote's folder>/<folder>/<blob id>``, which holds the file, and its mode."""
+        """Return ``<remote's folder>/blobs/<blob id>``, which holds the file, and its mode."""
     def lists(self) -> tuple[list[str], list[str], dict[str, str]]:
         """Return the files, the folders, and where each symlink points."""
+
+@final
+class FetchReason:
+    """Why an update is made. ``src/git/fetch/policy.rs`` decides from it how long to wait."""
+
+    #: The update interval has passed.
+    SCHEDULED: ClassVar[FetchReason]
+    #: Someone ran a command and waits for it.
+    EXPLICIT: ClassVar[FetchReason]
+    #: A reader refreshes the cache in passing.
+    OPPORTUNISTIC: ClassVar[FetchReason]
+    #: A reader has no usable cache.
+    EMPTY_CACHE: ClassVar[FetchReason]
+    #: A reader lacks a commit that may lie beyond the cache's depth.
+    UNSHALLOW: ClassVar[FetchReason]
+
+    @staticmethod
+    def missing_ref(name: str, has_fallback: bool) -> FetchReason:
+        """A reader lacks this ref. There is a fetch only if the remote has it."""
+    @staticmethod
+    def import_from(clone: str) -> FetchReason:
+        """Stock's clone at this path is newer than the cache, and is fetched from instead."""
+    @property
+    def is_import(self) -> bool: ...
 
 @final
 class GitReport:
     """How one update ended."""
 
     @property
-    def place(self) -> int:
-        """Its place in the list of updates."""
+    def index(self) -> int:
+        """The update's index in the list of jobs."""
     @property
     def outcome(self) -> Literal["changed", "unchanged", "locked", "failed"]: ...
     @property
-    def reason(self) -> str:
-        """Why it was locked out, or failed."""
+    def message(self) -> str:
+        """Who holds the lock, or why the update failed."""
     @property
     def notices(self) -> list[str]: ...
     @property
@@ -298,20 +358,17 @@ class GitReport:
         """For how many seconds the remote had been failing, if this update ended that."""
     @property
     def dead_holder(self) -> tuple[int | None, float] | None:
-        """The pid in a lock that it took over, and that lock's age."""
+        """The pid of a dead process whose lock the update took over, and that lock's age."""
 
 @final
-class GitUpdates:
-    """Updates that run side by side, each on an occasion that decides how long it waits.
+class GitFetchPool:
+    """Updates that run in parallel. They start and time out only during `advance`."""
 
-    It is ``due``, ``requested``, ``incidental`` (a reader makes it on its way), ``missing`` (a
-    reader has no cache), ``lacking <ref>``, ``preferred <ref>`` (a reader lacks it but has a
-    fallback), ``history`` (a reader lacks an old commit), or ``import <path of stock's clone>``.
-    """
-
-    def __new__(cls, updates: list[tuple[GitRemote, str]], most_at_once: int) -> GitUpdates: ...
+    def __new__(
+        cls, jobs: list[tuple[GitRemote, FetchReason]], max_parallel: int
+    ) -> GitFetchPool: ...
     def advance(self) -> list[GitReport] | None:
-        """Wait a moment, and return the updates that ended, or None once all have."""
+        """Wait for up to 50 ms, and return the updates that ended, or None once all have."""
     def close(self) -> None:
         """Cancel the updates that have not ended."""
 

@@ -17,6 +17,8 @@ from saltext.hotpath._monitoring import doctor, recorder, report
 from tests.support.beacons import SynchronousTicker
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.same_on_every_salt
+
 
 def set_limit(name, value):
     Path("/proc/sys/user", name).write_text(str(value))

@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.support.beacons import (
     SynchronousTicker,
     Ticker,
@@ -14,6 +16,8 @@ from tests.support.beacons import (
     wait_for_idle_watchers,
 )
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.same_on_every_salt
 
 CLOCK_REALTIME_COARSE = 5
 

@@ -8,10 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from saltext.hotpath._beacons import registry
 from saltext.hotpath._monitoring import doctor, metrics, recorder, report
 from tests.support.beacons import TICK_TIMEOUT, Ticker, wait_for_idle_watchers
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.same_on_every_salt
 
 
 def mount_that_hangs(point):

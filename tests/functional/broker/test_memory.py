@@ -13,6 +13,8 @@ import msgpack
 import pytest
 import zmq
 
+pytestmark = pytest.mark.same_on_every_salt
+
 MIB = 1 << 20
 FAILED = "Some exception handling minion payload"
 

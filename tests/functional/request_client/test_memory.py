@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.requests import Peer, run_script
 
+pytestmark = pytest.mark.same_on_every_salt
+
 SIZE = 40 << 20
 
 #: The limit is set after the request is encoded, so that the client hits it and the codec does not.

@@ -12,6 +12,8 @@ from tests.support.requests import (
 )
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.same_on_every_salt
+
 
 def test_ten_thousand_clients_leave_nothing_behind(peer):
     script = """

@@ -3,10 +3,13 @@
 import select
 import socket
 
+import pytest
 from salt.exceptions import SaltReqTimeoutError
 
 from tests.support.git_servers import HOST, Relay
 from tests.support.requests import Peer, send_together
+
+pytestmark = pytest.mark.same_on_every_salt
 
 LARGE = "x" * 8_000_000
 

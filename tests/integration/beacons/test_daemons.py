@@ -113,6 +113,7 @@ def test_a_state_run_drops_its_own_changes_and_no_others(minion, reported, scrat
     assert reported.flush() == ["before", "after"]
 
 
+@pytest.mark.same_on_every_salt
 def test_a_burst_of_several_ticks_arrives_in_order_while_pings_are_answered(
     minion, reported, scratch
 ):

@@ -13,6 +13,8 @@ from tests.support.fleet import receive
 from tests.support.slow_peers import return_request
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.same_on_every_salt
+
 
 def upload(member, name, data, at):
     return member.request("_file_recv", path=[name], loc=at, data=data)

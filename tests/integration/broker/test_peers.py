@@ -3,6 +3,7 @@
 import re
 
 import msgpack
+import pytest
 import salt.payload
 import salt.transport.zeromq
 import zmq
@@ -22,6 +23,8 @@ from tests.support.fleet import PROBE_HASH, Member, receive, stuck_workers
 from tests.support.requests import Loop, attempt
 from tests.support.slow_peers import GREETING, HANDSHAKE, header
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.same_on_every_salt
 
 
 def test_a_later_connection_takes_over_an_identity(master, fleet, web, db):

@@ -21,6 +21,8 @@ from tests.support.fleet import PROBE_HASH, receive, stuck_workers
 from tests.support.slow_peers import HANDSHAKE, header, peak_growth, return_request
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.same_on_every_salt
+
 
 def private_memory(process):
     """Return the resident bytes without the libraries' pages, which are mapped on first use."""

@@ -10,12 +10,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import salt.payload
 
 from tests.integration.broker.support import spool_files
 from tests.support.fleet import Fleet, PillarMaster
 from tests.support.slow_peers import SlowPeers, in_small_buffer_network, peak_growth, return_request
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.same_on_every_salt
 
 MEMORY_MB = 16
 DOWNLOADERS, UPLOADERS = 24, 6

@@ -1,6 +1,6 @@
 """Removes the secrets in a git remote's URL from text, and hides whatever might be a secret.
 
-``src/git/`` implements the same rule in Rust. This copy exists because the status must work without
+``src/git/spec/redact.rs`` has the same rule. This copy exists because the status must work without
 the native module. ``tests/redaction.tsv`` tests both, and ``docs/monitoring.md`` states the rule.
 """
 

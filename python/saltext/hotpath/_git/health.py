@@ -104,28 +104,24 @@ def _served(opts: config.Opts) -> Iterator[Remote]:
 
 
 def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
-    from saltext.hotpath._git.options import Options
     from saltext.hotpath._git.remote import cache_folder
-    from saltext.hotpath._native import GitRemote
+    from saltext.hotpath._native import git_cache_status
 
-    unused = Options("gitfs", {}, entry["url"]).connection()
-    cache = GitRemote(cache_folder(opts), entry["role"], entry["identity"], unused)
-    health, commit = cache.health(), None
-    with contextlib.suppress(OSError):
-        commits = (cache.commit(ref, entry["ref_types"], True) for ref in entry["refs"])
-        commit = next(filter(None, commits), None)
+    location = (cache_folder(opts), entry["role"], entry["identity"])
+    cache = git_cache_status(*location, entry["refs"], entry["ref_types"])
+    health = cache.health
     return RemoteHealth(
         role=entry["role"],
         url=entry["url"],
         name=entry["name"],
         ref=entry["refs"][0],
-        commit=commit,
+        commit=cache.commit,
         last_success=health.last_success,
         last_error=health.last_error,
         last_error_time=health.last_error_time,
         failing_since=health.failing_since,
         duration=health.duration,
-        cache_bytes=cache.cache_size(),
+        cache_bytes=cache.cache_bytes,
         folder=cache.folder,
         provider=_git.NAME,
     )

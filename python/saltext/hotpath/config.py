@@ -175,11 +175,38 @@ class Paths(Setting[tuple[str, ...]]):
         return tuple(paths) if all(isinstance(path, str) for path in paths) else None
 
 
+class OneOf(Setting[str]):
+    """One of a few words, in any case. The first is the default."""
+
+    def __init__(self, key: str, *words: str) -> None:
+        super().__init__(key, words[0])
+        self.words = words
+
+    def form(self) -> str:
+        return f"one of {', '.join(self.words)}"
+
+    def _parse(self, written: object) -> str | None:
+        word = str(written).strip().lower()
+        return word if word in self.words else None
+
+
+class PerRemote(Setting[Mapping[str, Mapping[str, object]]]):
+    """A mapping from a git remote's URL or name to its own settings."""
+
+    def form(self) -> str:
+        return "a mapping from a remote's URL or name to its settings"
+
+    def _parse(self, written: object) -> Mapping[str, Mapping[str, object]] | None:
+        return written if isinstance(written, Mapping) else None
+
+
 RUN_UNREVIEWED = Switch("hotpath_run_unreviewed", False, if_unclear=False)
 
 INOTIFY_BACKLOG = Number("hotpath_inotify_backlog", 500_000, minimum=10)
 
 GIT_TIMEOUT = Number("hotpath_git_timeout", 60, minimum=1)
+GIT_TRANSPORT = OneOf("hotpath_git_transport", "auto", "builtin", "git")
+GIT_REMOTES = PerRemote("hotpath_git_remotes", {})
 GIT_PARALLEL = Number("hotpath_git_parallel", 16, minimum=1)
 GIT_KNOWN_HOSTS = Paths("hotpath_git_known_hosts", ())
 GIT_STRICT_HOST_KEYS = Switch("hotpath_git_strict_host_keys", False, if_unclear=True)

@@ -86,6 +86,8 @@ class Connection:
     """What the native module needs to fetch a remote. It holds secrets."""
 
     url: str
+    #: ``builtin`` or ``git``.
+    transport: str
     refspecs: list[str]
     user: str | None
     password: str | None
@@ -253,6 +255,15 @@ class Options:
             self.refuse(f"{what} must be a list of 'key: value' items")
         return {str(key): setting for item in items for key, setting in item.items()}
 
+    def own_settings(self) -> Mapping[str, object]:
+        """Return this remote's entry in ``hotpath_git_remotes``."""
+        entries = config.GIT_REMOTES.read(self._opts)
+        return entries.get(self.text("name")) or entries.get(self.url) or {}
+
+    def transport(self) -> str:
+        chosen = self.own_settings().get("transport") or config.GIT_TRANSPORT.read(self._opts)
+        return "git" if chosen == "git" else "builtin"
+
     def connection(self) -> Connection:
         opts = self._opts
         self._check_credentials()
@@ -263,6 +274,7 @@ class Options:
         ]
         return Connection(
             url=self.url,
+            transport=self.transport(),
             refspecs=self.words("refspecs"),
             user=self.text("user") or None,
             password=self.text("password") or None,

@@ -45,7 +45,10 @@ PYTHON_LAYERS: Layers = {
 
 
 def violations(found: Iterable[Import], layers: Layers, *, index_may_cycle: bool) -> Iterator[str]:
-    """With `index_may_cycle`, a folder's files may import the index file that imports them."""
+    """Yield a message for each import in `found` that breaks `layers`, and for each cycle.
+
+    With `index_may_cycle`, a folder's files may import the index file that imports them.
+    """
     graphs: dict[str, dict[str, set[str]]] = {}
     for file, importer, imported in sorted(set(found)):
         if importer == imported:

@@ -27,7 +27,10 @@ class Import(NamedTuple):
 
 
 def of_python(root: Path) -> Iterator[Import]:
-    """Imports in functions, for typing only, and by ``import_module("name")`` count too."""
+    """Yield the imports within the Python package at `root`.
+
+    That includes those in functions, those for typing only, and ``import_module("name")``.
+    """
     files = _modules(root, ("*.py", "*.pyi"), index="__init__")
     for module, file in files.items():
         # The native module's stub never runs. It only names the types that callers pass in.
@@ -53,7 +56,10 @@ def _python_paths(tree: ast.AST, package: Module) -> Iterator[Module]:
 
 
 def of_rust(root: Path) -> Iterator[Import]:
-    """A re-exported name counts as an import of the module that defines it. Tests are left out."""
+    """Yield the imports within the Rust crate at `root`, leaving out those of its tests.
+
+    A re-exported name counts as an import of the module that defines it.
+    """
     files = _modules(root, ("*.rs",), index="mod|lib")
     code = {name: _RUST_COMMENT_OR_STRING.sub("", file.read_text()) for name, file in files.items()}
     tests = [(*name, test) for name in code for test in _RUST_TEST_MODULE.findall(code[name])]
@@ -91,7 +97,7 @@ def _use_leaves(tree: str) -> Iterator[tuple[str, str]]:
 
 
 def _absolute(path: Module, module: Module, files: dict[Module, Path]) -> Module | None:
-    """Return None for a path into another crate."""
+    """Resolve a `path` that is written in `module`. Return None if it leads to another crate."""
     if path[0] == "crate":
         return path[1:]
     if path[0] == "self":
@@ -104,6 +110,7 @@ def _absolute(path: Module, module: Module, files: dict[Module, Path]) -> Module
 def _definer(
     path: Module, files: dict[Module, Path], bound: dict[Module, dict[str, Module]]
 ) -> Module:
+    """Return the module that defines the item at `path`, following re-exports."""
     module = _enclosing(path, files)
     name, *rest = path[len(module) :] or ("*",)
     source = bound[module].get(name) if name != "*" else None
@@ -113,7 +120,7 @@ def _definer(
 
 
 def _modules(root: Path, patterns: tuple[str, ...], index: str) -> dict[Module, Path]:
-    """`index` matches the name of the file that stands for its folder."""
+    """Return each module's file. `index` is a regex for the file that stands for its folder."""
     found = {}
     for file in sorted(file for pattern in patterns for file in root.rglob(pattern)):
         *folders, name = file.relative_to(root).with_suffix("").parts

@@ -9,7 +9,7 @@
 //! Otherwise parts do not import each other. They share [`sys`], which deals with forks, threads
 //! and file ownership, and [`msgpack`], which reads the format of Salt's messages.
 //!
-//! Only the private `python` module, behind the feature of that name, knows of Python.
+//! Only the private `python` module, behind the feature of that name, uses Python's API.
 
 pub mod git;
 pub mod lock;

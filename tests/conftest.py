@@ -1,3 +1,5 @@
+"""Fixtures for all tests, and settings that make Salt quiet and quick under pytest."""
+
 import atexit
 import gc
 
@@ -11,7 +13,8 @@ from tests.support.events import ORDERED
 atexit.unregister(salt._logging.get_temp_handler().flush)
 salt._logging.shutdown_temp_handler()
 
-# The zfs grains run `man`. Collecting grains again and again is half the work of a master's start.
+# Config that speeds up the daemons. The zfs grains are slow because they run `man`. Without the
+# grains cache, a master spends half of its start-up on collecting grains again.
 Node.shortcuts = {"disable_grains": ["zfs"]}
 Master.shortcuts = {**Node.shortcuts, "grains_cache": True, "grains_cache_expiration": 24 * 3600}
 
@@ -32,7 +35,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _collect_garbage(request):
-    """Finalizers log, warn and close descriptors. That must not happen in some later test."""
+    """Collect garbage after each test, or its finalizers would log and warn during a later one."""
     yield
     request.node.funcargs.clear()
     gc.collect()

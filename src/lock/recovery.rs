@@ -148,8 +148,8 @@ impl Repository {
 
     /// Removes the files in `found` that are in `scope` and that no running git may own.
     ///
-    /// A deferred recovery may be retried on every pillar compile, so a retry skips the wait unless
-    /// there is a file to remove.
+    /// It first pauses, so that short-lived files can disappear. A deferred recovery may be retried
+    /// on every pillar compile, so a retry pauses only if there is a file to remove.
     pub fn remove_stale(
         &self,
         mut found: Vec<GitLockFile>,

@@ -1,4 +1,4 @@
-//! The worker thread, which runs an [`Engine`] and takes commands over a channel.
+//! The inotify beacon's worker thread, which runs an [`Engine`] and takes commands by channel.
 //!
 //! A panic ends the thread, and the `Watcher` starts another.
 

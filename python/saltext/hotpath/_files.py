@@ -56,7 +56,7 @@ class Damage:
 
 
 class Sources:
-    """A copy of each code and data file that the current user can read and that pip's hash fits."""
+    """A copy of each code and data file that this user can read, and that matches pip's hash."""
 
     def __init__(self) -> None:
         self.user = os.geteuid()

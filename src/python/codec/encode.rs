@@ -48,8 +48,8 @@ impl Encoder {
         Ok(())
     }
 
-    /// Appends `header` and `body` with a single capacity check. With `Vec`'s own two checks as
-    /// well, `dumps` is 5% slower.
+    /// Appends `header` and `body` with a single capacity check. `Vec`'s safe methods would check
+    /// twice more, which makes `dumps` 5% slower.
     #[expect(clippy::inline_always, reason = "most values are strings")]
     #[inline(always)]
     #[allow(unsafe_code)]

@@ -1,6 +1,6 @@
 //! The memory limit and its shares, and the sizes on which several layers must agree.
 
-/// The largest request that counts as small. Small requests are read until memory is all in use.
+/// The largest request that counts as small. As memory fills, small requests are paused last.
 pub const MAX_SMALL_REQUEST: usize = 16 << 10;
 /// The most bytes that are read from one peer, or sent to it, in one turn of the event loop.
 pub const READ_SIZE: usize = 256 << 10;

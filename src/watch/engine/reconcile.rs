@@ -68,8 +68,8 @@ impl Engine {
             Origin::Scan
         };
         if self.reporter.flush(origin) && was_over_bound {
-            // One batch's results may be deferred beyond the bound, but further batches must not
-            // pile up.
+            // One batch of scans may take the backlog over its bound. A second one is an overflow,
+            // or the deferred changes could grow without limit.
             self.overflow(BACKLOG_ADVICE);
         }
         work

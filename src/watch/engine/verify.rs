@@ -106,7 +106,7 @@ impl Engine {
         };
         let agrees = match entry {
             None => false,
-            // Anything that arrives in an ancestor is scanned anyway.
+            // A name that arrives in an ancestor node is always scanned, so it needs no check.
             Some(_) if node.kind == NodeKind::Ancestor => true,
             Some(entry) => {
                 entry.is_dir == is_dir

@@ -1,3 +1,5 @@
+"""Fixtures for the beacon tests: a folder to watch, and Salt's beacon loop without a minion."""
+
 import contextlib
 
 import pytest

@@ -1,3 +1,5 @@
+"""Fixtures for the broker's tests: one shared master, and the simulated minions web and db."""
+
 import pytest
 
 from tests.integration.broker.support import DISK_MB, MEMORY_MB, TTL, WORKERS

@@ -36,7 +36,8 @@ class ServiceConfig(NamedTuple):
 
 class ServiceBeacon(Beacon):
     kind = "service"
-    # If the pillar fails to render once, the beacon must not fire as if the minion had restarted.
+    # A pillar that fails to render removes the beacon from the config. When the beacon returns, it
+    # must not fire as if the minion had restarted.
     keeps_state_when_removed = True
 
     def __init__(self, name: str) -> None:

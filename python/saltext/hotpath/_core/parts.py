@@ -165,7 +165,7 @@ def _notify(part: str) -> None:
     for listener in listeners:
         listener(part)
     if part in _logged_eagerly:
-        can_run(part)
+        can_run(part)  # Called for its warning.
 
 
 def _warn_of_unreviewed(parts: list[str]) -> None:

@@ -14,6 +14,7 @@ from saltext.hotpath._hooks._shape import require
 if TYPE_CHECKING:
     from saltext.hotpath._beacons.registry import BeaconRegistry
 
+#: Each of our beacon modules, and the stock one that it replaces. The registry keeps no others.
 _STOCK_NAMES = {"hotpath_inotify": "inotify", "hotpath_service": "service"}
 
 
@@ -55,8 +56,8 @@ def _applied_at_once(stock: Any) -> Any:
     def change(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(self, *args, **kwargs)
         config, pillar = self.opts["beacons"], self.opts.get("pillar") or {}
-        is_hidden = "beacons" in pillar or "beacons" in (pillar.get("master") or {})
-        modules = {} if is_hidden else modules_to_serve(config, self.opts)
+        is_overridden = "beacons" in pillar or "beacons" in (pillar.get("master") or {})
+        modules = {} if is_overridden else modules_to_serve(config, self.opts)
         if modules and parts.can_run("beacons", self.opts):
             _tick(self, config, modules, lambda _: None)
         return result

@@ -25,9 +25,11 @@ def wrap(module: ModuleType) -> None:
     @functools.wraps(stock)
     def _encrypt_private(self: Any, ret: Any, *args: Any, **kwargs: Any) -> Any:
         reply = stock(self, ret, *args, **kwargs)
+        # With the part on, the stream is our `_broker.worker.Worker`.
         worker: Any = getattr(getattr(self, "transport", None), "stream", None)
         if hasattr(worker, "has_rendered_pillar"):
             has_no_errors = isinstance(ret, dict) and "_errors" not in ret
+            # Stock's reply has a "key" only if it could encrypt the pillar for the minion.
             worker.has_rendered_pillar = (
                 has_no_errors and isinstance(reply, dict) and "key" in reply
             )

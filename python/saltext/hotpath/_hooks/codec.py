@@ -21,7 +21,8 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        # The arguments are passed on untouched, so this hook needs no check of the signature.
+        # The signature is not checked: the arguments are passed on untouched, and if `opts` has
+        # moved, the codec only stays off.
         opts = args[1] if len(args) > 1 else kwargs.get("opts")
         if isinstance(opts, Mapping) and _is_on(opts):
             _switch_on()

@@ -18,6 +18,7 @@ _POLL_INTERVAL = 0.005
 
 #: Keyed by pid and the loop's id. The loop and its clients are what keep a driver alive.
 _drivers: weakref.WeakValueDictionary[tuple[int, int], Driver] = weakref.WeakValueDictionary()
+#: The pid of the process that first used each loop. Any other process has inherited the loop.
 _owners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 

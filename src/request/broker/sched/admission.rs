@@ -176,8 +176,8 @@ impl Admission {
             self.forget(waiter.client);
             resumed.push(waiter.client);
             if has_room {
-                // Count the client's next read already, or the first free byte would resume every
-                // waiter.
+                // Count the client's next read in advance. Otherwise one free byte would resume all
+                // the waiting clients.
                 usage.requests += waiter.missing.clamp(MAX_SMALL_REQUEST, READ_SIZE);
             } else {
                 let (size, used) = (waiter.missing, 0);
@@ -194,6 +194,8 @@ impl Admission {
         waits.max().unwrap_or_default()
     }
 
+    /// Which kinds of request may start, given the memory that is left for their replies.
+    ///
     /// `running` is the number of running downloads whose minions may be slow to read them.
     pub fn reply_headroom(&self, usage: MemoryUsage, running: usize) -> Headroom {
         let unsent = usage.replies.saturating_sub(usage.cached);

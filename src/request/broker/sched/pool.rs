@@ -188,8 +188,8 @@ impl Pool {
         queue.turns += 1;
         let prefers_newest = match class {
             Class::Pillar => true,
-            // A sign-in has no verified minion, so rounds do not keep it from starving. The oldest
-            // therefore gets every fourth turn.
+            // A sign-in names no verified minion, so the round robin cannot stop new sign-ins from
+            // starving old ones. The oldest therefore gets every fourth turn.
             Class::SignIn => queue.turns % 4 != 0,
             // A new downloader may be fast, and must not wait behind thousands that may be slow.
             Class::Download => queue.turns % 2 != 0,

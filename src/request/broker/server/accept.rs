@@ -20,8 +20,8 @@ impl Broker {
         let is_for_clients = index == self.listeners.len() - 1;
         for attempt in 0..ACCEPTS_PER_TURN {
             if is_for_clients && self.clients.len() + self.workers.len() >= self.max_peers {
-                // Only on the first attempt is a connection known to be pending, and worth closing
-                // another for.
+                // Close an idle client only for a connection that is known to be pending. After the
+                // first attempt, there may be none.
                 if attempt > 0 {
                     break;
                 }

@@ -14,7 +14,7 @@ use crate::request::broker::net::{Connection, Incoming};
 use crate::request::broker::peer_id::PeerId;
 use crate::request::broker::storage::{Body, Store};
 
-/// The default of libzmq.
+/// How long a peer may take for the ZMTP handshake. This is libzmq's default.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A client has stalled after this long without progress. It is then disconnected if others wait

@@ -302,6 +302,7 @@ impl Broker {
 
     /// Resumes the sending or the classification that was waiting for a disk read.
     fn on_loaded(&mut self, id: PeerId) {
+        // `with_worker` flushes the outbox even if the action is empty.
         self.with_worker(id, |_, _| Ok(()));
         self.with_client(id, |broker, client| {
             if let Some(classification) = client
@@ -314,6 +315,8 @@ impl Broker {
         });
     }
 
+    /// Polls the paused clients and workers again, as far as memory allows. The actions are empty
+    /// because `with_client` and `with_worker` themselves update the poller.
     fn resume_reading(&mut self) {
         for id in self.admission.resume(self.now, self.usage()) {
             self.with_client(id, |_, _| true);

@@ -27,8 +27,8 @@ const NOT_DECODED: &[u8] = b"\x81\xa3msg\xa8bad load";
 const NOT_DECRYPTED: &[u8] = b"\xa8bad load";
 
 impl Broker {
-    /// The client is not read again until this request is classified, which keeps its requests in
-    /// order.
+    /// Starts to classify a complete request. The client is not read again until that is done,
+    /// which keeps its requests in order.
     pub(super) fn start_classification(
         &mut self,
         id: PeerId,
@@ -121,7 +121,7 @@ impl Broker {
             label.as_ref().is_ok_and(|label| label.is_signed_in),
         );
         // If another connection has taken over this one's identity, serve this one without an
-        // identity. libzmq would never read it again, and so lose its writes.
+        // identity. Stock's libzmq socket would stop reading it, and so lose its writes.
         client
             .identity
             .take_if(|identity| self.identities.get(identity) != Some(&id));
@@ -149,9 +149,9 @@ impl Broker {
                 );
             }
         }
-        // Abandon the predecessor's requests only now, after a retry has had the chance to join its
-        // pillar. A predecessor without an identity has sent a request since the takeover, so it is
-        // still alive.
+        // The predecessor is the connection whose identity this one took over. Abandon its requests
+        // only now, after a retry has had the chance to join its pillar request. A predecessor
+        // without an identity has sent a request since the takeover, so it is still alive.
         if let Some(predecessor) = client.predecessor.take()
             && self
                 .clients

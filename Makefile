@@ -129,10 +129,10 @@ install-test-newest: debug $(ENVS)/$(NEWEST)/.done
 install-test-rest: extras debug $(ENVS)/$(OLDEST)/.done $(ENVS)/$(NEWEST)/.done
 	$(as_root) $(call pytest,$(EXTRAS),$(NEWEST)) tests/install -k 'not [$(NEWEST)]'
 
+# `make test` needs neither of these two. They stay because scripts may call them.
 debug-test: debug $(ENVS)/$(OLDEST)/.done
 	$(call pytest,$(DEBUG),$(OLDEST)) $(call parallel,$(JOBS)) tests/functional tests/unit
 
-# Every check that needs no release wheel and no daemon.
 beside-the-wheel: lint cargo-test debug-test
 
 soak: extras $(ENVS)/$(SOAK_SALT)/.done

@@ -29,6 +29,15 @@ RUST_LAYERS: Layers = {
     "git": (".", "remote", "fetch", "net read", "cache", "config fs", "spec", "error"),
     "request": (".", "broker client"),
     "request/broker": (".", "server", "net sched", "classify", "storage", "limits peer_id"),
+    "watch": (
+        ".",
+        "watcher",
+        "worker",
+        "engine",
+        "tree state_runs",
+        "rule queue os job_file",
+        "mask text",
+    ),
 }
 PYTHON_LAYERS: Layers = {
     "": (

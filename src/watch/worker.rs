@@ -108,8 +108,8 @@ impl WorkerHandle {
     /// The message of the panic that has ended the thread. Only the first call gets it.
     pub fn take_panic(&mut self) -> Option<String> {
         let panic = self.thread.take()?.join().err()?;
-        let message = (panic.downcast_ref::<String>().map(String::as_str))
-            .or_else(|| panic.downcast_ref::<&str>().copied());
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let message = formatted.or_else(|| panic.downcast_ref::<&str>().copied());
         Some(message.unwrap_or("a panic").to_owned())
     }
 

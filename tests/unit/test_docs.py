@@ -110,7 +110,7 @@ def test_the_reference_has_each_setting_with_its_default_and_limit():
 #: Where the code has each row of the table of fixed limits.
 FIXED_LIMITS = [
     ("python/saltext/hotpath/_beacons/delivery.py", "MAX_BATCH_BYTES"),
-    ("python/saltext/hotpath/_beacons/service.py", "BACKLOG"),
+    ("python/saltext/hotpath/_beacons/service.py", "MAX_BACKLOG"),
     ("src/git/read/tree.rs", "MAX_ENTRIES"),
     ("src/git/read/tree.rs", "MAX_LINKS"),
     ("src/git/fetch/submodules.rs", "MAX_NESTING"),

@@ -62,7 +62,9 @@ impl Checkout {
             }
             if let Resolved::Found(end) = end
                 && let Node::Folder(tree) = end.node
-                && !(walked.iter()).any(|folder: &Vec<u8>| tree::is_within(&end.path, folder))
+                && !walked
+                    .iter()
+                    .any(|folder: &Vec<u8>| tree::is_within(&end.path, folder))
             {
                 trees.walk(tree, &end.path, |path, node| {
                     if matches!(node, Node::Link(_)) {

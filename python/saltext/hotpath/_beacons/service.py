@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _MAX_DELAY = 10**9
 #: How many events may wait for the master, besides one for each service.
-BACKLOG = 10_000
+MAX_BACKLOG = 10_000
 
 
 class ServiceConfig(NamedTuple):
@@ -101,7 +101,7 @@ class ServiceBeacon(Beacon):
                 self._push(event)
 
     def _push(self, event: Event) -> None:
-        if len(self._waiting) >= BACKLOG + len(self._services):
+        if len(self._waiting) >= MAX_BACKLOG + len(self._services):
             self._count_loss("drops its oldest events: too many wait for the master")
             self._pop()
         self._waiting.append(event)
@@ -151,7 +151,7 @@ class ServiceBeacon(Beacon):
         return {
             "services": [service.name for service in self._services],
             "backlog": len(self._waiting) + bool(self._fragments),
-            "backlog_limit": BACKLOG + len(self._services),
+            "backlog_limit": MAX_BACKLOG + len(self._services),
             "overflows": self._overflows,
             "last_overflow": self._last_overflow,
         }

@@ -29,6 +29,15 @@ RUST_LAYERS: Layers = {
     "git": (".", "remote", "fetch", "net read", "cache", "config fs", "spec", "error"),
     "request": (".", "broker client"),
     "request/broker": (".", "server", "net sched", "classify", "storage", "limits peer_id"),
+    "watch": (
+        ".",
+        "watcher",
+        "worker",
+        "engine",
+        "tree state_runs",
+        "rule queue os job_file",
+        "mask text",
+    ),
 }
 PYTHON_LAYERS: Layers = {
     "": (
@@ -45,7 +54,10 @@ PYTHON_LAYERS: Layers = {
 
 
 def violations(found: Iterable[Import], layers: Layers, *, index_may_cycle: bool) -> Iterator[str]:
-    """With `index_may_cycle`, a folder's files may import the index file that imports them."""
+    """Yield a message for each import in `found` that breaks `layers`, and for each cycle.
+
+    With `index_may_cycle`, a folder's files may import the index file that imports them.
+    """
     graphs: dict[str, dict[str, set[str]]] = {}
     for file, importer, imported in sorted(set(found)):
         if importer == imported:

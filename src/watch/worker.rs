@@ -1,4 +1,4 @@
-//! The worker thread, which runs an [`Engine`] and takes commands over a channel.
+//! The inotify beacon's worker thread, which runs an [`Engine`] and takes commands by channel.
 //!
 //! A panic ends the thread, and the `Watcher` starts another.
 
@@ -108,8 +108,8 @@ impl WorkerHandle {
     /// The message of the panic that has ended the thread. Only the first call gets it.
     pub fn take_panic(&mut self) -> Option<String> {
         let panic = self.thread.take()?.join().err()?;
-        let message = (panic.downcast_ref::<String>().map(String::as_str))
-            .or_else(|| panic.downcast_ref::<&str>().copied());
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let message = formatted.or_else(|| panic.downcast_ref::<&str>().copied());
         Some(message.unwrap_or("a panic").to_owned())
     }
 

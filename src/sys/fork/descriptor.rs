@@ -30,6 +30,14 @@ impl<T: AsFd> PrivateFd<T> {
         Ok(Self(ProcessLocal::new(owner)))
     }
 
+    /// Like [`PrivateFd::create`], for both ends of a pipe or of a socket pair.
+    pub fn create_pair(create: impl FnOnce() -> io::Result<(T, T)>) -> io::Result<(Self, Self)> {
+        let mut descriptors = block_forks();
+        let (one, other) = create()?;
+        descriptors.extend([&one, &other].map(|owner| owner.as_fd().as_raw_fd()));
+        Ok((Self(ProcessLocal::new(one)), Self(ProcessLocal::new(other))))
+    }
+
     /// Opens a file or a directory. Forks are not blocked during `open`, which must do nothing but
     /// open the file.
     ///

@@ -205,8 +205,8 @@ impl Drop for Child {
 }
 
 /// Creates a pipe or a socket pair, and returns our end, which does not block, and the child's.
-fn channel(
-    create: impl FnOnce() -> io::Result<(impl Into<OwnedFd>, impl Into<OwnedFd>)>,
+fn channel<A: Into<OwnedFd>, B: Into<OwnedFd>>(
+    create: impl FnOnce() -> io::Result<(A, B)>,
 ) -> io::Result<(PrivateFd<OwnedFd>, PrivateFd<OwnedFd>)> {
     PrivateFd::create_pair(|| {
         let (ours, theirs) = create()?;
@@ -248,9 +248,10 @@ fn spawn_shell<'a>(
     env: &[CString],
     inherited: impl Iterator<Item = BorrowedFd<'a>>,
 ) -> io::Result<Pid> {
-    #[allow(clippy::cast_possible_truncation)]
-    const FLAGS: c_short = libc::POSIX_SPAWN_SETSID
-        | (libc::POSIX_SPAWN_SETSIGMASK | libc::POSIX_SPAWN_SETSIGDEF) as c_short;
+    // The `libc` crate gives these flags different types on different targets.
+    const NEW_GROUP: c_short = 0x02;
+    const RESET_SIGNALS: c_short = 0x04 | 0x08;
+    const NEW_SESSION: c_short = 0x80;
     let pointers = |strings: &[CString]| -> Vec<*mut c_char> {
         let strings = strings.iter().map(|string| string.as_ptr().cast_mut());
         strings.chain(iter::once(ptr::null_mut())).collect()
@@ -268,7 +269,11 @@ fn spawn_shell<'a>(
         libc::posix_spawnattr_setsigmask(attributes, signals.as_ptr());
         libc::sigfillset(signals.as_mut_ptr());
         libc::posix_spawnattr_setsigdefault(attributes, signals.as_ptr());
-        let mut errno = libc::posix_spawnattr_setflags(attributes, FLAGS);
+        let mut errno = libc::posix_spawnattr_setflags(attributes, RESET_SIGNALS | NEW_SESSION);
+        if errno == libc::EINVAL {
+            // A glibc before 2.26 cannot start a session. A daemon has no terminal in any case.
+            errno = libc::posix_spawnattr_setflags(attributes, RESET_SIGNALS | NEW_GROUP);
+        }
         for (source, target) in inherited.zip(0..) {
             let added = libc::posix_spawn_file_actions_adddup2(actions, source.as_raw_fd(), target);
             errno = errno.max(added);

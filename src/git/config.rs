@@ -10,9 +10,19 @@ use super::spec::url::with_scheme;
 /// How many commits of each ref's history are kept, as in `git fetch --depth`.
 pub type Depth = NonZeroU16;
 
+/// What reaches a remote: `hotpath_git_transport`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TransportKind {
+    /// libgit2.
+    Builtin,
+    /// The `git` command.
+    Git,
+}
+
 /// What to fetch, and how. Not `Debug`, because it holds secrets.
 pub struct Settings {
     pub url: String,
+    pub transport: TransportKind,
     pub refspecs: Vec<String>,
     pub access: Access,
     pub depth: Option<Depth>,
@@ -43,12 +53,20 @@ pub struct Access {
 /// Where SSH host keys are looked up. `net/known_hosts.rs` does the checking.
 #[derive(Clone, Debug, Default)]
 pub struct KnownHosts {
-    /// The operator's files, which are only read. Their entries override remembered ones.
+    /// The user's file, the system's, and then those of `hotpath_git_known_hosts`. They are only
+    /// read, and their entries override remembered ones.
     pub files: Vec<PathBuf>,
     /// The file that keeps the keys that were trusted on first use.
     pub remembered: PathBuf,
     /// Whether to refuse a host that is in none of `files`.
     pub strict: bool,
+}
+
+impl KnownHosts {
+    /// The files of `hotpath_git_known_hosts`, which ssh does not read by itself.
+    pub(super) fn additional_files(&self) -> &[PathBuf] {
+        self.files.get(2..).unwrap_or_default()
+    }
 }
 
 impl Settings {

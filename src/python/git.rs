@@ -23,7 +23,7 @@ use super::objects;
 use crate::git::{
     self, Access, Cache, CacheStatus, Detach, FetchHealth, FetchPool, FetchReport, HealthChange,
     KnownHosts, Layer, Layout, Listed, Lookup, LookupBackoff, Outcome, Reader, RefKinds, Remote,
-    Saltenv, Settings, Snapshot,
+    Saltenv, Settings, Snapshot, TransportKind,
 };
 use crate::sys::fork::{ProcessLocal, lock};
 
@@ -57,6 +57,7 @@ fn parse_id(digits: &str) -> git::Result<Oid> {
 #[allow(clippy::struct_excessive_bools)]
 struct Connection {
     url: String,
+    transport: String,
     refspecs: Vec<String>,
     user: Option<String>,
     password: Option<String>,
@@ -95,6 +96,10 @@ impl From<Connection> for Settings {
         };
         Self {
             url: connection.url,
+            transport: match &*connection.transport {
+                "git" => TransportKind::Git,
+                _ => TransportKind::Builtin,
+            },
             refspecs: connection.refspecs,
             access,
             depth: git::Depth::new(connection.depth),

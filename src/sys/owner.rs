@@ -10,7 +10,7 @@ use std::path::Path;
 use std::{fs, io, panic, thread};
 
 use rustix::fs::Mode;
-use rustix::process::{geteuid, umask};
+use rustix::process::{getegid, geteuid, umask};
 use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, set_capabilities, unshare_unsafe};
 
 /// The user to whom new files in a folder must belong.
@@ -53,6 +53,22 @@ impl Owner {
                 .unwrap_or_else(|payload| panic::resume_unwind(payload))
         })
     }
+}
+
+/// Runs `body` with the process's own identity, even in a thread that [`Owner::run`] has switched.
+pub fn as_process_user<T>(body: impl FnOnce() -> T) -> io::Result<T> {
+    // SAFETY: both take a plain number and change only the calling thread. They return the old ids.
+    let (uid, gid) = unsafe {
+        (
+            libc::setfsuid(geteuid().as_raw()).cast_unsigned(),
+            libc::setfsgid(getegid().as_raw()).cast_unsigned(),
+        )
+    };
+    let result = body();
+    if geteuid().is_root() && !matches!(uid, 0 | u32::MAX) {
+        switch_thread_to(uid, gid)?;
+    }
+    Ok(result)
 }
 
 fn switch_thread_to(uid: u32, gid: u32) -> io::Result<()> {

@@ -18,6 +18,10 @@ import salt.utils.gitfs
 import saltext.hotpath  # noqa: F401  (In a Salt program, the loader does this.)
 from tests.support.git import declared_options
 
+TRANSPORTS = ("builtin", "git")
+#: Chooses the transport for `master_opts`. It is a variable so that a test's programs inherit it.
+TRANSPORT_VARIABLE = "HOTPATH_TEST_GIT_TRANSPORT"
+
 
 @functools.cache
 def _default_opts():
@@ -30,15 +34,14 @@ def _remove_libgit2_home(folder):
     It is in the cache of the process's first test, and the SSH fetches of later tests create it
     again after that test's folder has been removed.
     """
-    ssh = folder / "cache/hotpath/git-v1/home/.ssh"
     with contextlib.suppress(OSError):
-        (ssh / "known_hosts").unlink()
-        os.removedirs(ssh)
+        os.removedirs(folder / "cache/hotpath/git-v1/home")
 
 
 def master_opts(folder, **opts):
     """Return the options of a master that has the git provider on, and its files in `folder`."""
     atexit.register(_remove_libgit2_home, folder)
+    transport = os.environ.get(TRANSPORT_VARIABLE)
     return {
         **copy.deepcopy(_default_opts()),
         "cachedir": str(folder / "cache"),
@@ -48,6 +51,7 @@ def master_opts(folder, **opts):
         "winrepo_remotes": [],
         "winrepo_remotes_ng": [],
         "hotpath": ["git_provider"],
+        **({"hotpath_git_transport": transport} if transport else {}),
         **opts,
     }
 
@@ -164,3 +168,12 @@ def link(repository, links):
         (repository.path / name).parent.mkdir(parents=True, exist_ok=True)
         (repository.path / name).symlink_to(target)
     return repository.commit({})
+
+
+def add_submodule(repo, path, url, commit):
+    """Commit a submodule at `path`, whether or not `url` has `commit`."""
+    for key, value in (("path", path), ("url", url)):
+        repo.git("config", "--file=.gitmodules", "--", f"submodule.{path}.{key}", value)
+    (repo.path / path).mkdir(exist_ok=True)
+    repo.git("update-index", "--add", "--cacheinfo", f"160000,{commit},{path}")
+    return repo.commit({})

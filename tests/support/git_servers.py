@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import getpass
+import gzip
 import http.server
 import os
 import select
@@ -11,6 +12,7 @@ import shutil
 import socket
 import socketserver
 import ssl
+import struct
 import subprocess
 import threading
 import time
@@ -143,6 +145,10 @@ class HttpServer(Server):
         with self.tls.wrap_socket(request, server_side=True) if self.tls else request as stream:
             super().finish_request(stream, client_address)
 
+    def challenge(self, authorization):
+        """Return the ``WWW-Authenticate`` header for a request, or None to let it pass."""
+        return "Basic realm=git" if self.login and authorization != _basic(self.login) else None
+
     def run_git(self, method, url, content_type, body):
         cgi = {
             "PATH": os.environ["PATH"],
@@ -157,16 +163,52 @@ class HttpServer(Server):
         return subprocess.run(command, input=body, env=cgi, capture_output=True).stdout
 
 
+class NtlmServer(HttpServer):
+    """Offers only the login `scheme`, and lets in whoever completes an NTLM handshake."""
+
+    def __init__(self, root, scheme):
+        self.scheme = scheme
+        super().__init__(root)
+
+    def challenge(self, authorization):
+        if not (authorization or "").startswith("NTLM "):
+            return self.scheme
+        if base64.b64decode(authorization[5:])[8] == 3:
+            return None
+        message = struct.pack("<8sI8xI8s16x", b"NTLMSSP", 2, 0x80201, os.urandom(8))
+        return f"NTLM {base64.b64encode(message).decode()}"
+
+
+class DumbHttpServer(HttpServer):
+    """Serves the files of one repository as they are."""
+
+    def __init__(self, repository):
+        self.repository = repository
+        super().__init__(repository.path / ".git")
+
+    def run_git(self, method, url, content_type, body):
+        self.repository.git("update-server-info")
+        path = self.root / url.path[1:]
+        if not path.is_file():
+            return b"Status: 404\r\n\r\n"
+        return b"Content-Type: text/plain\r\n\r\n" + path.read_bytes()
+
+
 class _Backend(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    #: An NTLM login lasts as long as its connection.
+    is_signed_in = False
 
     def do_GET(self):
         server, url = self.server, urllib.parse.urlsplit(self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers["Content-Encoding"] == "gzip":
+            body = gzip.decompress(body)
         server.logins.extend(self.headers.get_all("Authorization", []))
-        if server.login and self.headers["Authorization"] != _basic(server.login):
-            return self.reply(401, {"WWW-Authenticate": "Basic realm=git"})
+        if not self.is_signed_in and (challenge := server.challenge(self.headers["Authorization"])):
+            return self.reply(401, {"WWW-Authenticate": challenge})
+        self.is_signed_in = isinstance(server, NtlmServer)
         if server.redirect:
             return self.reply(302, {"Location": server.redirect + self.path})
         request = (self.command, url, self.headers.get("Content-Type", ""), body)

@@ -19,7 +19,7 @@ const PACKS: &str = "objects/pack";
 pub struct StagingRepo(PathBuf);
 
 impl StagingRepo {
-    pub(super) fn create(parent: &Path) -> Result<Self> {
+    pub fn create(parent: &Path) -> Result<Self> {
         let staging = Self(parent.join(format!("{PREFIX}{}", unique_name())));
         fs::create_dir(&staging.0)?;
         fs::create_dir_all(staging.packs())?;

@@ -4,13 +4,16 @@ use git2::{Oid, Repository};
 
 use super::context::Context;
 use super::{haves, shallow};
-use crate::git::Result;
 use crate::git::cache::objects::{self, Walk};
 use crate::git::cache::staging::StagingRepo;
 use crate::git::config::Depth;
 use crate::git::net::PackRequest;
 use crate::git::spec::refspec::{Refspecs, Selection};
-use crate::git::spec::url::{Address, Server};
+use crate::git::spec::url::Address;
+use crate::git::{Error, Result};
+
+/// How often the `git` command is run again because refs have moved under it.
+const MAX_RETRIES: usize = 3;
 
 /// What to download, and what is known beforehand.
 pub struct Download<'a> {
@@ -40,7 +43,13 @@ impl Download<'_> {
             return Ok(listed);
         }
         match self.address {
-            Address::Network(server) => self.fetch(context, server, &known, staging),
+            Address::Network(server) => self.fetch(context, &known, staging, |request| {
+                let advertised = context.transport().fetch_pack(server, request, staging)?;
+                Ok(self.refspecs.select(&advertised))
+            }),
+            Address::Verbatim(url) => self.fetch(context, &known, staging, |request| {
+                self.fetch_with_git(context, url, request, staging)
+            }),
             Address::Local(path) => {
                 let selection = match self.listed {
                     Some(listed) => listed,
@@ -53,12 +62,40 @@ impl Download<'_> {
         }
     }
 
+    /// git is asked for the ids that were listed. A server may refuse one whose ref has moved since,
+    /// so a failure is followed by another try if the refs have changed.
+    fn fetch_with_git(
+        &self,
+        context: &Context,
+        url: &str,
+        request: &PackRequest,
+        staging: &StagingRepo,
+    ) -> Result<Selection> {
+        let list = || list_refs(context, self.address, self.refspecs);
+        let mut listed = self.listed.clone().map_or_else(list, Ok)?;
+        let mut retries = 0..MAX_RETRIES;
+        loop {
+            let error = match context
+                .transport()
+                .fetch_listed(url, &listed, request, staging)
+            {
+                Err(error @ Error::Command(_)) if retries.next().is_some() => error,
+                result => return result.map(|()| listed),
+            };
+            let failed = std::mem::replace(&mut listed, list()?);
+            if (&failed.wanted, &failed.tag_objects) == (&listed.wanted, &listed.tag_objects) {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Has `transfer` get a pack from a server, and checks it against the refs that it returns.
     fn fetch(
         &self,
         context: &Context,
-        server: &Server,
         known: &Repository,
         staging: &StagingRepo,
+        transfer: impl FnOnce(&PackRequest) -> Result<Selection>,
     ) -> Result<Selection> {
         let odb = known.odb()?;
         let listed_tips = self.listed.iter().flat_map(|listed| listed.wanted.values());
@@ -75,8 +112,7 @@ impl Download<'_> {
             haves: &haves,
             shallow: &boundary,
         };
-        let advertised = context.transport().fetch_pack(server, &request, staging)?;
-        let selection = self.refspecs.select(&advertised);
+        let selection = transfer(&request)?;
 
         // The connectivity check: this fails if the server has left out any object.
         let received = objects::open(staging.folder())?;

@@ -8,10 +8,14 @@ use crate::git::cache::objects;
 use crate::git::config::Depth;
 use crate::git::{Error, Result};
 
-/// Whether `error` says that the server does not support shallow fetches. libgit2 has no code for
-/// it.
+/// Whether `error` says that the server does not support shallow fetches. Neither libgit2 nor git
+/// has a code for it.
 pub fn is_unsupported(error: &Error) -> bool {
-    matches!(error, Error::Git(cause) if cause.message().ends_with("support shallow"))
+    match error {
+        Error::Git(cause) => cause.message().ends_with("support shallow"),
+        Error::Command(text) => text.contains("does not support shallow"),
+        _ => false,
+    }
 }
 
 /// The shallow boundary for `haves`: the commits whose parents the server must assume that we lack.

@@ -10,7 +10,6 @@ use super::haves;
 use crate::git::cache::manifest::Manifest;
 use crate::git::cache::objects;
 use crate::git::cache::staging::StagingRepo;
-use crate::git::net;
 use crate::git::spec::redact::redact;
 use crate::git::spec::refspec::Refspecs;
 use crate::git::spec::url::{Address, relative_to};
@@ -167,14 +166,13 @@ impl SubmoduleFetch<'_> {
     /// Downloads into a staging repository of its own, so that a failure leaves nothing in the
     /// parent's.
     fn download(&mut self, url: &str, parent: &str, refs: &str) -> Result<()> {
-        if let (Address::Local(_), Address::Network(_)) =
-            (Address::parse(url)?, Address::parse(parent)?)
-        {
+        let is_local = |url| matches!(Address::parse(url), Ok(Address::Local(_)));
+        if is_local(url) && !is_local(parent) {
             return Err(Error::refused(
                 "a server's repository may not name a local one",
             ));
         }
-        let address = &net::resolve_url(url)?;
+        let address = &self.context.transport().resolve(url)?;
         let refspecs = &Refspecs::parse(&[format!("{refs}:refs/submodule/*")]);
         // The commits of other URLs come last. They help if the submodule's URL has changed.
         let mut present: Vec<_> = self.present.iter().collect();

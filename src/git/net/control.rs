@@ -40,7 +40,7 @@ pub struct FetchControl {
     deadline: Mutex<Option<Instant>>,
     is_transferring: AtomicBool,
     steps: AtomicU64,
-    pack_bytes: AtomicU64,
+    reported_bytes: AtomicU64,
     sockets: Mutex<Vec<Weak<Socket>>>,
 }
 
@@ -83,7 +83,7 @@ impl FetchControl {
     /// After an abort, the reason for the abort replaces whatever `work` returns.
     pub(super) fn transfer<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.step()?;
-        self.pack_bytes.store(0, Relaxed);
+        self.reported_bytes.store(0, Relaxed);
         self.is_transferring.store(true, Relaxed);
         let result = work();
         self.is_transferring.store(false, Relaxed);
@@ -107,9 +107,9 @@ impl FetchControl {
         }
     }
 
-    /// Reports the size of the pack so far, for kernels that do not count a socket's bytes.
-    pub(super) fn set_pack_bytes(&self, bytes: usize) {
-        self.pack_bytes.store(bytes as u64, Relaxed);
+    /// Reports the size of the transfer so far, for when no socket of ours counts its bytes.
+    pub(super) fn set_bytes(&self, bytes: u64) {
+        self.reported_bytes.store(bytes, Relaxed);
     }
 
     /// Registers a connected socket, so that its bytes count and an abort shuts it down.
@@ -131,7 +131,7 @@ impl FetchControl {
         let received = |socket: &Arc<Socket>| tcp_info::bytes_received(socket.as_fd());
         let bytes: u64 = self.open_sockets().iter().filter_map(received).sum();
         Progress {
-            bytes: bytes.max(self.pack_bytes.load(Relaxed)),
+            bytes: bytes.max(self.reported_bytes.load(Relaxed)),
             steps: self.steps.load(Relaxed),
         }
     }

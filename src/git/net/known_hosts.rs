@@ -20,21 +20,19 @@ use crate::sys::fork::PrivateFd;
 /// The first line of the file of remembered keys. The rest is in OpenSSH's format.
 const HEADER: &str = "# hotpath-known-hosts 1\n";
 
-const KEY_TYPES: [&str; 5] = [
-    "ssh-ed25519",
-    "ssh-rsa",
-    "ecdsa-sha2-nistp256",
-    "ecdsa-sha2-nistp384",
-    "ecdsa-sha2-nistp521",
+/// Each type of key, and the algorithms that use it, in libssh2's own order of preference.
+const KEY_TYPES: [(&str, &str); 5] = [
+    ("ecdsa-sha2-nistp256", "ecdsa-sha2-nistp256"),
+    ("ecdsa-sha2-nistp384", "ecdsa-sha2-nistp384"),
+    ("ecdsa-sha2-nistp521", "ecdsa-sha2-nistp521"),
+    ("ssh-ed25519", "ssh-ed25519"),
+    ("ssh-rsa", "rsa-sha2-512,rsa-sha2-256,ssh-rsa"),
 ];
 
 impl KnownHosts {
     /// Accepts or refuses a host's `key`. Returns a notice if the host was trusted on first use.
     pub(super) fn check(&self, host: &str, port: u16, key: &[u8]) -> Result<Option<String>> {
-        let name = match port {
-            22 => host.to_owned(),
-            _ => format!("[{host}]:{port}"),
-        };
+        let name = entry_name(host, port);
         let fingerprint = BASE64_STANDARD_NO_PAD.encode(Sha256::digest(key));
         let subject = format!("the SSH host key of {name} (SHA256:{fingerprint})");
         let changed = |file: &Path| {
@@ -82,27 +80,30 @@ impl KnownHosts {
         }
     }
 
-    /// Writes the `known_hosts` file in libgit2's `home`. libgit2 reads it to choose which type of
-    /// key to ask a host for, and that must be a type that we know for the host.
-    pub(super) fn write_hints(&self, home: &Path) -> Result<()> {
-        let texts = self.read_files()?;
-        let configured = || texts.iter().flat_map(|(_, text)| entries(text));
+    /// Every host key algorithm, starting with those whose key [`KnownHosts::check`] can confirm.
+    ///
+    /// The entries for the port itself come first. None is ruled out, since the entries without a
+    /// port may be about another server.
+    pub(super) fn algorithms(&self, host: &str, port: u16) -> Result<[&'static str; 5]> {
+        let texts = self.read_files()?.into_iter().map(|(_, text)| text + "\n");
+        let (configured, name): (String, _) = (texts.collect(), entry_name(host, port));
         let remembered = read(&self.remembered)?;
-        let is_in_force =
-            |entry: &Entry| !configured().any(|configured| configured.matches_host(entry.hosts));
-        let mut hints = Vec::from("# hotpath-host-key-hints 1\n");
-        for entry in configured().chain(entries(&remembered).filter(is_in_force)) {
-            if entry.is_readable_by_libssh2() {
-                let key = BASE64_STANDARD.encode(&entry.key);
-                writeln!(hints, "{} {} {key}", entry.hosts, entry.key_type)?;
-            }
-        }
-        let path = home.join(".ssh/known_hosts");
-        if !fs::read(&path).is_ok_and(|before| before == hints) {
-            fs::create_dir_all(home.join(".ssh"))?;
-            write_atomically(&path, &hints)?;
-        }
-        Ok(())
+        let sources = [
+            (&configured, &*name),
+            (&remembered, &name),
+            (&configured, host),
+        ];
+        let known_types = sources.into_iter().flat_map(|(text, name)| {
+            let found = entries(text).filter(move |entry| entry.matches_host(name));
+            found
+                .filter(|entry| !entry.revoked)
+                .map(|entry| entry.key_type)
+        });
+        let known_types: Vec<_> = known_types.collect();
+        let rank = |key_type| known_types.iter().position(|&known| known == key_type);
+        let mut types = KEY_TYPES;
+        types.sort_by_key(|&(key_type, _)| rank(key_type).unwrap_or(usize::MAX));
+        Ok(types.map(|(_, algorithms)| algorithms))
     }
 
     fn read_files(&self) -> Result<Vec<(&Path, String)>> {
@@ -159,6 +160,13 @@ impl KnownHosts {
             write_atomically(path, &fs::read(path)?)?;
             open()
         })
+    }
+}
+
+fn entry_name(host: &str, port: u16) -> String {
+    match port {
+        22 => host.to_owned(),
+        _ => format!("[{host}]:{port}"),
     }
 }
 
@@ -233,20 +241,6 @@ impl Entry<'_> {
         let (salt, sum) = self.hosts.strip_prefix("|1|")?.split_once('|')?;
         let decode = |text| BASE64_STANDARD.decode(text).ok();
         decode(salt).zip(decode(sum))
-    }
-
-    /// Whether libssh2 can parse this entry. A single line that it cannot would fail every
-    /// connection.
-    fn is_readable_by_libssh2(&self) -> bool {
-        let is_plain = |host: &str| (1..200).contains(&host.len()) && !host.starts_with('|');
-        let has_readable_hosts = match self.hashed() {
-            Some((salt, sum)) => salt.len() == 20 && sum.len() == 20,
-            None => self.hosts.len() < 400 && self.hosts.split(',').all(is_plain),
-        };
-        has_readable_hosts
-            && !self.revoked
-            && (32..2500).contains(&self.key.len())
-            && KEY_TYPES.contains(&self.key_type)
     }
 }
 

@@ -21,8 +21,8 @@ static HOME: OnceLock<PathBuf> = OnceLock::new();
 
 /// Sets libgit2 up. Only the first call in a process has an effect.
 ///
-/// `home` replaces the user's home folder, in which libgit2 looks for `.ssh/known_hosts` to choose
-/// which of a host's keys to ask for.
+/// `home` replaces the user's home folder, so that libgit2 does not read `.ssh/known_hosts`. It
+/// would fail on the first line that it cannot parse.
 pub fn init(home: &Path) {
     HOME.get_or_init(|| {
         let path = CString::new(home.as_os_str().as_bytes()).unwrap_or_default();

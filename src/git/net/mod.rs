@@ -2,10 +2,15 @@
 //!
 //! The layers above reach a remote only through [`Transport`], and watch and abort the transfer
 //! through [`FetchControl`]. Nothing here publishes, takes the update lock or decides what to keep.
+//!
+//! [`cli`] is the `git` transport. The `builtin` one is [`session`] for a server, and [`local`] for a
+//! path.
 
+mod cli;
 mod control;
 mod known_hosts;
 mod libgit2;
+mod libssh2;
 mod local;
 mod session;
 mod stream;
@@ -14,4 +19,4 @@ mod wants;
 
 pub use control::{AbortReason, FetchControl, Progress};
 pub use libgit2::init;
-pub use transport::{PackRequest, Transport, resolve_url};
+pub use transport::{PackRequest, Transport};

@@ -12,11 +12,15 @@ use git2::{
 
 use super::control::FetchControl;
 use super::stream::{self, Route};
-use super::{libgit2, wants};
+use super::{libgit2, libssh2, wants};
 use crate::git::config::{Access, Depth};
 use crate::git::spec::refspec::Advertisement;
 use crate::git::spec::url::{Scheme, Server};
 use crate::git::{Error, Result};
+
+const NO_BASIC_LOGIN: &str = "it asks for an NTLM or Negotiate (Kerberos) login";
+const NO_SSH_ALGORITHM: &str =
+    "the SSH key exchange failed, as it does if the server offers only SHA-1 algorithms";
 
 pub struct Session<'a> {
     server: &'a Server,
@@ -81,7 +85,7 @@ impl<'a> Session<'a> {
             }
             Ok(advertised)
         });
-        result.map_err(|error| self.callback_error.take().unwrap_or(error))
+        result.map_err(|error| self.callback_error.take().unwrap_or_else(|| explain(error)))
     }
 
     /// Sets up this thread's sockets, and what libgit2 needs in order to verify the host.
@@ -112,7 +116,12 @@ impl<'a> Session<'a> {
         match self.server.scheme {
             // Plain HTTP often redirects to HTTPS.
             Scheme::Http | Scheme::Https => libgit2::load_certificates(),
-            Scheme::Ssh => self.access.known_hosts.write_hints(libgit2::home())?,
+            Scheme::Ssh => {
+                // libgit2 fails if its home folder does not exist.
+                fs_err::create_dir_all(libgit2::home())?;
+                let (hosts, server) = (&self.access.known_hosts, self.server);
+                libssh2::use_host_key_algorithms(&hosts.algorithms(&server.host, server.port)?);
+            }
             Scheme::Git => {}
         }
         Ok(())
@@ -137,7 +146,7 @@ impl<'a> Session<'a> {
             self.keep_error(self.credentials(url, user, kinds, logins))
         });
         callbacks.transfer_progress(move |progress| {
-            self.control.set_pack_bytes(progress.received_bytes());
+            self.control.set_bytes(progress.received_bytes() as u64);
             if std::mem::replace(&mut deltas, progress.indexed_deltas()) == deltas {
                 self.control.check().is_ok()
             } else {
@@ -186,6 +195,9 @@ impl<'a> Session<'a> {
         kinds: CredentialType,
         attempt: u32,
     ) -> Result<Cred> {
+        if kinds == CredentialType::DEFAULT {
+            return Err(needs_git(NO_BASIC_LOGIN));
+        }
         // After a redirect, `url` is not the server that we first connected to.
         let requester = match self.server.scheme {
             Scheme::Ssh => self.server.clone(),
@@ -252,4 +264,27 @@ impl<'a> Session<'a> {
             Some((user, password)) => Ok(Cred::userpass_plaintext(user, password.unwrap_or(""))?),
         }
     }
+}
+
+/// Names the cause and the fix, if `error` comes from a feature that our libgit2 was built without.
+fn explain(error: Error) -> Error {
+    let text = error.to_string();
+    if text.ends_with("Unable to exchange encryption keys") {
+        let error = needs_git(NO_SSH_ALGORITHM);
+        Error::Refused(format!(
+            "{error}. OpenSSH may also need the algorithm allowed for this host in ~/.ssh/config, \
+             as with `HostKeyAlgorithms +ssh-rsa` or `KexAlgorithms +diffie-hellman-group14-sha1`"
+        ))
+    } else if text.ends_with("authentication is not supported") {
+        needs_git(NO_BASIC_LOGIN)
+    } else {
+        error
+    }
+}
+
+fn needs_git(cause: &str) -> Error {
+    Error::Refused(format!(
+        "{cause}, which the builtin transport does not support. Use the git transport for this \
+         remote, with `hotpath_git_remotes: {{<its URL or name>: {{transport: git}}}}`"
+    ))
 }

@@ -1,7 +1,7 @@
 //! The interface between an update and a remote: list the refs, and get a pack.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,20 +9,20 @@ use fs_err as fs;
 use git2::{Oid, Repository};
 
 use super::control::FetchControl;
-use super::local;
 use super::session::Session;
+use super::{cli, local};
 use crate::git::Result;
 use crate::git::cache::objects;
 use crate::git::cache::staging::StagingRepo;
-use crate::git::config::{Depth, Settings};
-use crate::git::spec::refspec::{Advertisement, Refspecs};
+use crate::git::config::{Depth, Settings, TransportKind};
+use crate::git::spec::refspec::{Advertisement, Refs, Refspecs, Selection};
 use crate::git::spec::url::{Address, Server};
 
-/// Parses `url`, and applies any `insteadOf` rule in git's config.
-pub fn resolve_url(url: &str) -> Result<Address> {
+/// Parses `url`, and applies any `insteadOf` rule that libgit2 finds in git's config.
+pub(super) fn resolve_url(url: &str) -> Result<Address> {
     let written = match Address::parse(url)? {
         Address::Network(server) => server,
-        local @ Address::Local(_) => return Ok(local),
+        local => return Ok(local),
     };
     let repository = objects::empty()?;
     let remote = repository.remote_anonymous(&written.url)?;
@@ -34,7 +34,7 @@ pub fn resolve_url(url: &str) -> Result<Address> {
             url: written.url,
             ..rewritten
         }),
-        local @ Address::Local(_) => local,
+        local => local,
     })
 }
 
@@ -51,6 +51,14 @@ pub struct PackRequest<'a> {
     pub shallow: &'a [Oid],
 }
 
+impl PackRequest<'_> {
+    /// The `haves` as refs, which is how both libgit2 and git take them.
+    pub(super) fn have_refs(&self) -> Refs {
+        let have_ref = |&id: &Oid| (format!("refs/haves/{id}"), id);
+        self.haves.iter().map(have_ref).collect()
+    }
+}
+
 /// Reaches a remote, or one of its submodules, with that remote's settings.
 pub struct Transport<'a> {
     pub settings: &'a Settings,
@@ -60,6 +68,14 @@ pub struct Transport<'a> {
 }
 
 impl Transport<'_> {
+    /// The address at which the remote's transport reaches `url`.
+    pub fn resolve(&self, url: &str) -> Result<Address> {
+        match self.settings.transport {
+            TransportKind::Builtin => resolve_url(url),
+            TransportKind::Git => Ok(Address::Verbatim(url.to_owned())),
+        }
+    }
+
     /// Lists the refs at `address`, as `git ls-remote` does. Refs that are neither branches nor tags
     /// may be left out, unless `refspecs` match them.
     pub fn list_refs(&self, address: &Address, refspecs: &Refspecs) -> Result<Advertisement> {
@@ -69,6 +85,7 @@ impl Transport<'_> {
                 let session = self.session(server)?;
                 session.fetch(&objects::empty()?, None, |_| HashSet::new())
             }
+            Address::Verbatim(url) => cli::list_refs(self, url),
         }
     }
 
@@ -93,8 +110,7 @@ impl Transport<'_> {
 
         // libgit2 sends a `have` for each commit that is reachable from the repository's refs. So
         // the chosen commits become its only refs, and grafts hide their parents.
-        let have_ref = |&id: &Oid| (format!("refs/haves/{id}"), id);
-        staging.write_refs(&request.haves.iter().map(have_ref).collect())?;
+        staging.write_refs(&request.have_refs())?;
         let info = staging.folder().join("info");
         fs::create_dir(&info)?;
         write_ids(&info.join("grafts"), request.haves)?;
@@ -107,6 +123,30 @@ impl Transport<'_> {
             .map_err(|error| objects::explain_write_error(error, &staging.packs()))?;
         fs::remove_dir_all(info)?;
         Ok(advertised)
+    }
+
+    /// Has the `git` command download into `staging` the refs that were `listed` at `url`.
+    ///
+    /// The caller checks that the packs are complete.
+    pub fn fetch_listed(
+        &self,
+        url: &str,
+        listed: &Selection,
+        request: &PackRequest,
+        staging: &StagingRepo,
+    ) -> Result<()> {
+        let known = request.known.odb()?;
+        let missing = listed
+            .wanted
+            .iter()
+            .filter(|&(_, &id)| !objects::has(&known, id));
+        // A server may refuse an id that is not a ref's own, so a tag is asked for unpeeled.
+        let wants = missing.map(|(name, id)| *listed.tag_objects.get(name).unwrap_or(id));
+        let wants: BTreeSet<_> = wants.collect();
+        if wants.is_empty() {
+            return Ok(());
+        }
+        cli::fetch_objects(self, url, &wants, request, staging)
     }
 
     /// Packs into `staging` what `tips` lead to in the local repository at `path`, except for the
@@ -125,7 +165,7 @@ impl Transport<'_> {
     fn session<'a>(&'a self, server: &'a Server) -> Result<Session<'a>> {
         let origin = match resolve_url(&self.settings.url)? {
             Address::Network(origin) => Some(origin),
-            Address::Local(_) => None,
+            _ => None,
         };
         let access = &self.settings.access;
         Ok(Session::new(
@@ -138,7 +178,7 @@ impl Transport<'_> {
     }
 }
 
-fn write_ids(path: &Path, ids: &[Oid]) -> Result<()> {
+pub(super) fn write_ids(path: &Path, ids: &[Oid]) -> Result<()> {
     let lines: String = ids.iter().map(|id| id.to_string() + "\n").collect();
     Ok(fs::write(path, lines)?)
 }

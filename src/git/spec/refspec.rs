@@ -18,18 +18,22 @@ pub type Refs = BTreeMap<String, Oid>;
 #[derive(Debug, Default)]
 pub struct Advertisement {
     pub refs: Refs,
+    /// The annotated tags' own objects, by the names that they have in `refs`.
+    pub tag_objects: Refs,
     /// The full name of the branch that the remote's `HEAD` points to.
     pub default_branch: Option<String>,
 }
 
 /// The refs that the refspecs select from an [`Advertisement`], under their local names.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Selection {
     /// The refs that a refspec matches. Their objects are fetched.
     pub wanted: Refs,
     /// `HEAD`, and tags that no refspec matches. As in git, each is kept if its commit is fetched
     /// anyway.
     pub followed: Refs,
+    /// The tag objects of the annotated tags in `wanted`, by their local names.
+    pub tag_objects: Refs,
     /// Whether `HEAD` is at no branch's tip.
     is_detached: bool,
     pub default_branch: Option<String>,
@@ -104,7 +108,13 @@ impl Refspecs {
             if local.peek().is_none() && (name == HEAD || name.starts_with(TAGS)) {
                 selection.followed.insert(name.clone(), target);
             }
-            selection.wanted.extend(local.map(|name| (name, target)));
+            let tag = advertised.tag_objects.get(name);
+            for name in local {
+                selection
+                    .tag_objects
+                    .extend(tag.map(|&tag| (name.clone(), tag)));
+                selection.wanted.insert(name, target);
+            }
         }
         selection.wanted.remove(&format!("{BRANCHES}{HEAD}"));
         let is_tip = |id| {
@@ -169,6 +179,7 @@ mod tests {
         Refspecs::parse(specs).select(&Advertisement {
             refs: names.map(|name| (name.to_owned(), Oid::ZERO_SHA1)).into(),
             default_branch: Some("refs/heads/main".into()),
+            ..Advertisement::default()
         })
     }
 

@@ -22,6 +22,8 @@ pub enum Scheme {
 pub enum Address {
     Local(PathBuf),
     Network(Server),
+    /// A URL as it is written, for the `git` command to interpret. Parsing never yields this.
+    Verbatim(String),
 }
 
 /// A remote on the network. Not `Debug`, because it may hold a password.
@@ -34,6 +36,8 @@ pub struct Server {
     pub password: Option<String>,
     /// The URL to connect to, without its password. Its query may still hold a secret.
     pub url: String,
+    /// The scheme, host and port as they are written, which is how an old git compares them.
+    pub root: String,
 }
 
 impl Address {
@@ -44,7 +48,8 @@ impl Address {
         let Some((scheme, rest)) = text.split_once("://") else {
             return Server::scp_style(text).map(Self::Network);
         };
-        let (scheme, port) = match scheme.to_ascii_lowercase().as_str() {
+        let name = scheme.to_ascii_lowercase();
+        let (scheme, port) = match name.as_str() {
             "file" => return parse_file_url(rest),
             "git" => (Scheme::Git, 9418),
             "http" => (Scheme::Http, 80),
@@ -57,7 +62,8 @@ impl Address {
             }
         };
         let (login, location) = split_login(rest);
-        let (host, port) = host_and_port(location.split('/').next().unwrap_or(location), port)?;
+        let authority = location.split('/').next().unwrap_or(location);
+        let (host, port) = host_and_port(authority, port)?;
         let (user, password) = match login.and_then(|login| login.split_once(':')) {
             Some((user, password)) => (Some(user), Some(password)),
             None => (login, None),
@@ -76,6 +82,7 @@ impl Address {
             user: user.map(percent_decode),
             password: password.map(percent_decode),
             url,
+            root: format!("{name}://{authority}"),
         }))
     }
 }
@@ -84,7 +91,7 @@ impl Server {
     pub fn parse(text: &str) -> Result<Self> {
         match Address::parse(&with_scheme(text))? {
             Address::Network(server) => Ok(server),
-            Address::Local(_) => Err(Error::refused("a path is not a server")),
+            _ => Err(Error::refused("a path is not a server")),
         }
     }
 
@@ -109,6 +116,7 @@ impl Server {
             user: user.map(str::to_owned),
             password: None,
             url: text.to_owned(),
+            root: format!("ssh://{authority}"),
         })
     }
 

@@ -73,11 +73,12 @@ def test_damage_that_only_a_reader_sees_is_an_error_and_then_healed(scratch, rep
     assert files.read("b") == (repo.path / "b").read_bytes()
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_download_that_is_killed_leaves_nothing(scratch, repo):
     with GitDaemon(scratch) as daemon, Relay(daemon.port, 20_000) as relay:
         files = Files(scratch, [f"git://{HOST}:{relay.port}/repo"], update=False)
         child = start_child(files.update)
-        wait_for(lambda: files.cached("pack_"), "a temporary pack")
+        wait_for(lambda: files.cached("pack_", "tmp_pack_"), "a temporary pack")
         child.kill()
         child.join()
         relay.rate = None
@@ -86,6 +87,7 @@ def test_a_download_that_is_killed_leaves_nothing(scratch, repo):
     assert leftovers(files) == []
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_kill_at_any_instant_leaves_a_whole_commit_and_is_healed(scratch, repo):
     files, rng = Files(scratch, [repo.url]), random.Random(0)
     for number in range(2, 14):
@@ -106,6 +108,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_commit_and_is_healed(scratch, repo
         assert len(list(files.cache.rglob("repo-*"))) == 1
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_with_no_space_the_last_commit_is_served_and_nothing_is_left_behind(scratch, repo):
     def update_without_space():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -122,6 +125,7 @@ def test_with_no_space_the_last_commit_is_served_and_nothing_is_left_behind(scra
     assert files.read("a") == b"2"
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_commits_cost_no_descriptors_and_little_disk(scratch, repo):
     repo.git("tag", "--annotate", "--message=x", "v1")
     files = Files(scratch, [repo.url])
@@ -177,7 +181,7 @@ def contents_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("provider", ["pygit2", "gitpython"])
+@pytest.mark.parametrize("provider", PROVIDERS)
 def test_a_switch_serves_at_once_with_the_remote_down(scratch, repo, provider):
     def serves(version):
         files = Files(scratch, [repo.url], update=False)
@@ -215,14 +219,16 @@ def test_without_kernel_locks_stock_serves_and_one_warning_says_why(scratch, rep
     assert Child(serve).wait() == 0
 
 
-def test_pillar_is_imported_from_stock_too(scratch):
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_pillar_is_imported_from_stock_too(scratch, provider):
     repo = Repository(scratch / "repo", {"a": "1"}, branch="dev")
     remotes = [f"__env__ {repo.url}", f"dev {repo.url}"]
-    stock = Pillars(scratch, remotes, git_pillar_provider="pygit2").trees("dev")
+    stock = Pillars(scratch, remotes, git_pillar_provider=provider).trees("dev")
     shutil.rmtree(repo.path)
     assert Pillars(scratch, remotes).trees("dev") == stock == [("dev", {"a": "1"})] * 2
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_history_that_a_shallow_stock_cache_lacks_is_fetched(scratch, repo):
     first = repo.git("rev-parse", "HEAD")
     repo.commit({"a": "2"})
@@ -236,6 +242,20 @@ def test_history_that_a_shallow_stock_cache_lacks_is_fetched(scratch, repo):
         assert files.read("a") == b"2"
         files.update()
     assert files.read("a", first) == b"1"
+
+
+@pytest.mark.parametrize("provider", [name for name in PROVIDERS if name != "pygit2"])
+@pytest.mark.parametrize("depth", [0, 1])
+def test_git_builds_on_the_cache_of_a_stock_provider_that_runs_git(scratch, repo, provider, depth):
+    first = repo.git("rev-parse", "HEAD")
+    repo.commit({"a": "2"})
+    repo.git("tag", "--annotate", "--message=x", "v1")
+    Files(scratch, [repo.url], gitfs_provider=provider)
+    repo.commit({"a": "3"})
+    files = Files(scratch, [remote(repo.url, depth=depth)], False, hotpath_git_transport="git")
+    assert (files.read("a"), files.read("a", "v1")) == (b"2", b"2")
+    files.update()
+    assert (files.read("a"), files.read("a", first)) == (b"3", b"1")
 
 
 def test_stocks_cache_of_another_url_is_not_imported(scratch, repo):

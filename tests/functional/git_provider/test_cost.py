@@ -118,6 +118,7 @@ def test_a_push_among_many_newer_refs_brings_only_its_own_objects(scratch, repo,
         assert max(work["have"], work["shallow"]) < 20
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_force_push_that_the_server_has_pruned_brings_little(scratch, repo, daemon):
     repo.push("master", count=200)
     files = Files(scratch, [f"{daemon.url}/repo"])
@@ -129,6 +130,7 @@ def test_a_force_push_that_the_server_has_pruned_brings_little(scratch, repo, da
 
 
 @pytest.mark.parametrize("depth", [0, 1])
+@pytest.mark.usefixtures("git_transport")
 def test_many_new_refs_are_asked_for_and_no_others(scratch, repo, daemon, depth):
     repo.push("master", count=50)
     repo.add_tags(50)
@@ -144,6 +146,7 @@ def test_many_new_refs_are_asked_for_and_no_others(scratch, repo, daemon, depth)
     assert files.disk_use() < BIG
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_refs_to_commits_that_the_cache_has_need_no_download(scratch, repo, daemon):
     repo.push("master", count=50)
     files = Files(scratch, [f"{daemon.url}/repo"])
@@ -236,6 +239,7 @@ def test_a_merge_of_packs_keeps_versions_of_a_file_as_deltas(scratch, repo):
     assert files.disk_use() - before < 2 * 20 * 5000
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_bump_of_a_nested_submodule_brings_only_new_objects(scratch, repo, daemon):
     outer, inner = History(scratch / "outer"), History(scratch / "inner")
     repo.pin("outer", outer.pin("inner", inner.push("master", count=100)))

@@ -9,7 +9,7 @@ import salt.config
 
 from tests.support.git import Repository, git, pillar_files
 from tests.support.git_provider import Files, Pillars, plumb, remote
-from tests.support.git_servers import HOST, GitDaemon, HttpServer, Relay, Sshd, make_key
+from tests.support.git_servers import HOST, GitDaemon, HttpServer, Relay, Sshd, make_key, openssh
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.same_on_every_salt
@@ -36,7 +36,9 @@ def served(scratch, transport):
     if transport == "file":
         yield f"file://{scratch}/repo", {}
     elif transport == "ssh":
-        with Sshd(scratch / "sshd") as server:
+        with Sshd(scratch / "sshd") as server, pytest.MonkeyPatch.context() as patch:
+            options = f"-F none -o UserKnownHostsFile={scratch}/known_hosts"
+            patch.setenv("GIT_SSH_COMMAND", f"{openssh('ssh')} {options}")
             yield (
                 f"{server.url}{scratch}/repo",
                 {"privkey": server.allow(make_key(scratch / "key"))},
@@ -65,6 +67,7 @@ def add_commits(repo, branch, count, start="master"):
 
 
 @pytest.mark.parametrize("transport", ["file", "git", "http", "ssh"])
+@pytest.mark.usefixtures("git_transport")
 def test_old_commits_come_only_when_one_is_asked_for(scratch, repo, transport):
     with served(scratch, transport) as (url, options):
         files = Files(scratch, [remote(url, depth=2, **options)])
@@ -81,6 +84,7 @@ def test_old_commits_come_only_when_one_is_asked_for(scratch, repo, transport):
 
 @pytest.mark.parametrize("transport", ["git", "http"])
 @pytest.mark.parametrize("depth", [1, 30])
+@pytest.mark.usefixtures("git_transport")
 def test_many_refs_and_merges_of_old_work_bring_no_old_history(scratch, repo, transport, depth):
     add_commits(repo, "master", 40)
     add_commits(repo, "old", 40, start=repo.second)
@@ -99,6 +103,7 @@ def test_many_refs_and_merges_of_old_work_bring_no_old_history(scratch, repo, tr
     assert commits_in(files.cache).isdisjoint([repo.first, repo.second])
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_over_a_thousand_new_refs_at_once_bring_no_old_history(scratch, repo):
     with served(scratch, "git") as (url, _):
         files = Files(scratch, [remote(url, depth=1)])
@@ -112,6 +117,7 @@ def test_over_a_thousand_new_refs_at_once_bring_no_old_history(scratch, repo):
     assert commits_in(files.cache).isdisjoint([repo.first, repo.second, skipped])
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
     rng = random.Random(2)
     for number in range(25):
@@ -127,6 +133,7 @@ def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
     assert files.disk_use() - before < BIG // 8
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_history_does_not_pile_up(scratch, repo):
     rng = random.Random(3)
     with served(scratch, "git") as (url, _):
@@ -138,6 +145,7 @@ def test_history_does_not_pile_up(scratch, repo):
     assert files.disk_use() < 4 * BIG
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_adding_a_depth_shrinks_the_cache_and_removing_it_fetches_the_history(scratch, repo):
     assert Files(scratch, [repo.url]).disk_use() > BIG
     newest = repo.commit({"a": "4"})
@@ -159,6 +167,7 @@ def test_a_commit_is_preferred_to_the_fallback(scratch, repo):
     assert files.read("a", "0" * 40) == b"3"
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_tag_that_no_refspec_names_is_not_hidden(scratch, repo):
     branches = ["+refs/heads/*:refs/remotes/origin/*"]
     entry = remote(repo.url, depth=1, refspecs=branches)
@@ -170,6 +179,7 @@ def test_a_tag_that_no_refspec_names_is_not_hidden(scratch, repo):
     assert commits_in(Files(scratch, [entry]).cache) == {repo.last}
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_detached_head_is_not_hidden(scratch, repo):
     repo.git("switch", "--quiet", "--detach", repo.first)
     assert Files(scratch, [remote(repo.url, depth=1, base="HEAD")]).read("a") == b"1"
@@ -237,12 +247,14 @@ class WithoutShallow(Relay):
     """Removes the ``shallow`` capability from a git daemon's advertisement."""
 
     def pump(self, client, upstream):
-        upstream.sendall(client.recv(65536))
+        # Protocol version 2 has another advertisement.
+        upstream.sendall(client.recv(65536).replace(b"version=2", b"version=0"))
         with upstream.makefile("rb", buffering=0) as announced:
             client.sendall(announced.readline().replace(b" shallow ", b" nothing "))
         super().pump(client, upstream)
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_server_without_shallow_support_sends_everything(scratch, repo, caplog):
     with GitDaemon(scratch) as daemon, WithoutShallow(daemon.port) as relay:
         files = Files(scratch, [remote(f"git://{HOST}:{relay.port}/repo", depth=1)])

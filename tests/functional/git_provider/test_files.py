@@ -119,6 +119,7 @@ def change_at_random(repo, rng):
 
 
 @pytest.mark.parametrize(("transport", "depth"), [("path", 0), ("git", 0), ("path", 2), ("git", 1)])
+@pytest.mark.usefixtures("git_transport")
 def test_what_is_served_is_what_git_has(scratch, repo, transport, depth):
     rng = random.Random(transport)
     blob = functools.cache(lambda id_: plumb(repo, "cat-file", "blob", id_))
@@ -238,6 +239,7 @@ def test_a_file_is_served_gzipped_and_has_a_real_path(scratch, repo):
     assert files.read("top.sls") == b"master"
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_refs_and_names_that_cannot_be_served_do_not_affect_the_others(scratch, repo, caplog):
     repo.commit({"bad\udcff": "x"})
     repo.git("branch", "bad\udcff")
@@ -249,6 +251,7 @@ def test_refs_and_names_that_cannot_be_served_do_not_affect_the_others(scratch, 
     assert "bad\\xff" in caplog.text
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_head_follows_the_default_branch(scratch, repo):
     repo.git("checkout", "--quiet", "-b", "main")
     repo.commit({"top.sls": "main"})
@@ -262,6 +265,7 @@ def test_head_follows_the_default_branch(scratch, repo):
             assert (files.envs(), files.read("top.sls")) == (["base", "main"], b"master")
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_tags_follow_the_commits_that_the_refspecs_bring(scratch, branching):
     assert Files(scratch, [remote(branching.url, refspecs=BRANCH_ONLY)]).envs() == ["base", "old"]
 

@@ -13,7 +13,7 @@ import salt.fileclient
 import salt.loader
 
 from tests.support.git import Repository
-from tests.support.git_provider import Files, Pillars, master_opts, remote
+from tests.support.git_provider import Files, Pillars, add_submodule, master_opts, remote
 from tests.support.git_servers import (
     HOST,
     GitDaemon,
@@ -24,6 +24,7 @@ from tests.support.git_servers import (
     closed_port,
     make_certificate,
     make_key,
+    openssh,
     ssh_keygen,
 )
 from tests.support.waiting import wait_for
@@ -39,6 +40,9 @@ def home(scratch, monkeypatch):
     for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
         monkeypatch.delenv(name, raising=False)
     (scratch / ".ssh").mkdir()
+    # ssh ignores HOME.
+    options = f"-F none -o UserKnownHostsFile={scratch}/.ssh/known_hosts"
+    monkeypatch.setenv("GIT_SSH_COMMAND", f"{openssh('ssh')} {options}")
 
 
 @pytest.fixture
@@ -49,6 +53,7 @@ def repo(scratch):
 @pytest.fixture
 def certificate(scratch, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(make_certificate(scratch / "trusted.pem")))
+    monkeypatch.setenv("GIT_SSL_CAINFO", str(scratch / "trusted.pem"))
     return scratch / "trusted.pem"
 
 
@@ -67,6 +72,7 @@ def assert_serves_and_updates(scratch, repo, entry, **opts):
     assert files.read("a") == text.encode()
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_https_checks_the_certificate_unless_told_not_to(scratch, repo, caplog):
     with HttpServer(scratch, certificate=make_certificate(scratch / "unknown.pem")) as server:
         assert Files(scratch, [f"{server.url}/repo"]).files() == []
@@ -74,12 +80,14 @@ def test_https_checks_the_certificate_unless_told_not_to(scratch, repo, caplog):
         assert_serves_and_updates(scratch, repo, remote(f"{server.url}/repo", ssl_verify=False))
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_https_checks_the_host_name(scratch, repo, certificate, caplog):
     with HttpServer(scratch, certificate=certificate) as server:
         assert Files(scratch, [f"https://localhost:{server.port}/repo"]).files() == []
     assert "certificate" in caplog.text
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_https_with_a_password_in_the_options_or_the_url(scratch, repo, certificate):
     with HttpServer(scratch, "me:s3cret", certificate) as server:
         assert_serves_and_updates(scratch, repo, remote(f"{server.url}/repo", **LOGIN))
@@ -96,6 +104,7 @@ def test_plain_http_gets_a_password_only_with_insecure_auth(scratch, repo, caplo
         )
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_password_does_not_follow_a_redirect(scratch, repo, certificate):
     with (
         HttpServer(scratch, "me:s3cret", certificate) as other,
@@ -106,7 +115,7 @@ def test_a_password_does_not_follow_a_redirect(scratch, repo, certificate):
     assert other.logins == []
 
 
-def test_no_secret_is_shown_or_stored(scratch, repo, certificate, caplog):
+def test_no_secret_is_shown_or_stored(scratch, repo, certificate, caplog, git_transport):
     caplog.set_level(1, "saltext")
     with HttpServer(scratch, "me:other", certificate) as server, closed_port() as port:
         remotes = [
@@ -123,13 +132,14 @@ def test_no_secret_is_shown_or_stored(scratch, repo, certificate, caplog):
         shown = [errors, files.server.update_intervals(), files.server.lock(), caplog.text]
     assert len(errors) == 6
     assert "%2F" in errors[2]
-    assert "authentication failed" in errors[0]
+    assert "authentication failed" in (errors[0].lower() if git_transport == "git" else errors[0])
     stored = [path.read_bytes() for path in files.cache.rglob("*") if path.is_file()]
     assert "s3cret" not in repr([shown, stored])
 
 
 @pytest.mark.parametrize("login", [None, "me:s3cret"])
 @pytest.mark.parametrize(("is_tls", "method"), [(False, "GET"), (True, "CONNECT")])
+@pytest.mark.usefixtures("git_transport")
 def test_a_proxy_is_used(scratch, repo, certificate, is_tls, method, login):
     with HttpServer(scratch, None, is_tls and certificate) as server, Proxy(login) as proxy:
         address = f"http://{f'{login}@' if login else ''}{HOST}:{proxy.port}"
@@ -138,6 +148,7 @@ def test_a_proxy_is_used(scratch, repo, certificate, is_tls, method, login):
 
 
 @pytest.mark.parametrize("kind", ["ed25519", "ecdsa", "rsa"])
+@pytest.mark.usefixtures("git_transport")
 def test_an_ssh_key_with_a_passphrase_and_no_public_file(scratch, repo, sshd, kind):
     key = sshd.allow(make_key(scratch / kind, kind, "open up"))
     os.remove(f"{key}.pub")
@@ -145,6 +156,7 @@ def test_an_ssh_key_with_a_passphrase_and_no_public_file(scratch, repo, sshd, ki
     assert Files(scratch, [entry]).read("a") == b"1"
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_an_scp_style_url(scratch, repo, sshd):
     url = f"[{sshd.user}@{HOST}:{sshd.port}]:{repo.path}"
     assert_serves_and_updates(
@@ -188,7 +200,19 @@ def test_strict_host_keys_need_an_entry_which_may_be_hashed(scratch, repo, sshd,
     assert f"does not match the one in {known_hosts}" in caplog.text
 
 
+@pytest.mark.parametrize(("port_22", "own_port"), [("rsa", None), ("ed25519", "ecdsa")])
+def test_an_entry_for_port_22_does_not_choose_the_key_of_another_port(
+    scratch, repo, sshd, port_22, own_port
+):
+    make_key(scratch / "other", port_22)
+    lines = f"{HOST} {(scratch / 'other.pub').read_text()}"
+    lines += sshd.known_hosts_line(own_port) if own_port else ""
+    (scratch / ".ssh/known_hosts").write_text(lines)
+    assert Files(scratch, [f"{sshd.url}{repo.path}"], gitfs_privkey=sshd.key).files() == ["a"]
+
+
 @pytest.mark.parametrize("rate", [0, 20], ids=["silent", "trickling"])
+@pytest.mark.usefixtures("git_transport")
 def test_a_stalled_remote_ends_at_the_timeout(scratch, repo, certificate, sshd, caplog, rate):
     with (
         GitDaemon(scratch) as daemon,
@@ -207,6 +231,7 @@ def test_a_stalled_remote_ends_at_the_timeout(scratch, repo, certificate, sshd, 
     wait_for(lambda: not files.cached("incoming", "update.lk"), "the fetches to clear up")
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_slow_clone_outlasts_the_timeout_and_a_runner_waits_for_it(scratch, repo):
     repo.commit({"a": (content := random.Random(0).randbytes(320_000))})
     with GitDaemon(scratch) as daemon, Relay(daemon.port, 20_000) as relay:
@@ -247,6 +272,7 @@ def test_a_masters_file_client_leaves_a_stalled_remote_alone(scratch, repo):
         assert hung.connections == 1
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_hung_remote_holds_up_neither_other_remotes_nor_readers(scratch, repo):
     other = Repository(scratch / "other", {"b": "1"})
     with GitDaemon(scratch) as daemon, Relay(daemon.port) as relay:
@@ -328,14 +354,7 @@ subprocess.run(["sh", "-c", "echo $SSL_CERT_FILE $SSL_CERT_DIR"])
     assert printed.split() == ["b'1'", str(scratch / "fifo")]
 
 
-def add_submodule(repo, path, url, commit):
-    for key, value in (("path", path), ("url", url)):
-        repo.git("config", "--file=.gitmodules", f"submodule.{path}.{key}", value)
-    (repo.path / path).mkdir(exist_ok=True)
-    repo.git("update-index", "--add", "--cacheinfo", f"160000,{commit},{path}")
-    return repo.commit({})
-
-
+@pytest.mark.usefixtures("git_transport")
 def test_submodules_are_served_at_their_recorded_commits_if_asked(scratch, repo, certificate):
     inner = Repository(scratch / "inner")
     module = Repository(scratch / "module", {"m": "recorded"})
@@ -360,6 +379,7 @@ def test_submodules_are_served_at_their_recorded_commits_if_asked(scratch, repo,
         assert (files.read("a"), files.read("sub/m")) == (b"2", b"newer")
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_submodule_gets_no_credentials_elsewhere_and_no_local_files(scratch, repo, certificate):
     commit = Repository(scratch / "module").commit({"m": "m"})
     with (

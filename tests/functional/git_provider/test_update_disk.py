@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.git_history import BIG, History, noise, packs_of, served
-from tests.support.git_provider import Files
+from tests.support.git_provider import TRANSPORT_VARIABLE, Files
 
 pytestmark = pytest.mark.same_on_every_salt
 
@@ -100,8 +100,13 @@ def merge_runs_out_of_room(repo, disk, files, log):
     assert len(packs_of(files)) <= 8
 
 
-@pytest.mark.parametrize("transport", ["file", "git"])
-def test_a_full_disk_fails_an_update_cleanly_and_gc_never_fails_one(scratch, transport):
+@pytest.mark.parametrize(
+    ("transport", "via"), [("file", "builtin"), ("git", "builtin"), ("git", "git")]
+)
+def test_a_full_disk_fails_an_update_cleanly_and_gc_never_fails_one(
+    scratch, monkeypatch, transport, via
+):
+    monkeypatch.setenv(TRANSPORT_VARIABLE, via)
     namespace = ["unshare", "--map-root-user", "--mount"]
     command = [*namespace, sys.executable, "-m", __name__, scratch, transport]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -75,6 +75,7 @@ def test_the_remote_is_asked_ever_less_often_for_an_unknown_branch(scratch, rela
     assert 1 <= relay.connections - before <= 4
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_hung_remote_is_probed_once_for_unknown_branches_and_is_not_yet_failing(scratch, relay):
     pillars = Pillars(scratch, [remote(f"__env__ {relay.url}", fallback="master")], **HOUR)
     pillars.update()
@@ -99,6 +100,7 @@ def test_a_compile_does_not_join_an_update_that_hangs(scratch, relay):
     assert pillars.compile("unknown") == {}
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_slow_download_of_a_new_branch_does_not_hold_back_its_fallback(scratch, repo, relay):
     pillars = Pillars(scratch, [remote(f"__env__ {relay.url}", fallback="master")], **HOUR)
     pillars.update()
@@ -166,6 +168,7 @@ def test_a_runner_behind_a_stalled_fetch_gets_what_is_left_of_the_limit(scratch,
     assert caplog.text.count("for 7 seconds") == 1
 
 
+@pytest.mark.usefixtures("git_transport")
 def test_a_child_that_is_forked_during_an_update_can_use_git(scratch, repo):
     def refetch():
         while not done.is_set():

@@ -325,10 +325,12 @@ def test_a_server_that_is_itself_shallow(scratch, repo):
 def test_a_slow_listing_and_a_slow_pack_over_http_outlast_the_timeout(scratch):
     repo = History(scratch / "repo")
     repo.push("master", files={"big": random.Random(0).randbytes(320_000)})
-    repo.add_branches(5000, is_distinct=False)
+    tip = repo.tip()
+    lines = (f"{tip} refs/heads/{number:0200}\n" for number in range(1300))
+    (repo.path / ".git/packed-refs").write_text("".join(lines))
     with HttpServer(scratch) as server, Relay(server.port, 80_000) as relay:
         files = Files(scratch, [f"http://{HOST}:{relay.port}/repo"], hotpath_git_timeout=3)
-    assert len(files.envs()) == 5001
+    assert len(files.envs()) == 1301
 
 
 @pytest.mark.parametrize("end", ["timeout", "kill"])

@@ -114,10 +114,12 @@ impl<'a> Invocation<'a> {
 
     /// git puts the URL on the command lines of its own children, so it gets none with a secret.
     fn set_url(&mut self, written: &str) -> Result<()> {
+        const SHORTHAND: &str = "hotpath-login:";
+
         if written.starts_with("ext::") || written.starts_with("fd::") {
             return Err(Error::refused("its URL may not start with ext:: or fd::"));
         }
-        let url = match &self.server {
+        let mut url = match &self.server {
             Some(server) if server.scheme != Scheme::Ssh && server.url.contains(['?', '#']) => {
                 return Err(Error::refused(
                     "its URL has a ? or a #, and git would show what follows on a command line",
@@ -131,17 +133,18 @@ impl<'a> Invocation<'a> {
             }
             None => written.to_owned(),
         };
-        self.set_config(&format!("remote.{REMOTE}.url"), &url);
         let has_lost_login = |server: &Server| match server.scheme {
             Scheme::Ssh => server.password.is_some(),
             _ => server.user.is_some(),
         };
         if self.server.as_ref().is_some_and(has_lost_login) {
             // An `insteadOf` rule for the bare URL did not match the one with a login, and must not
-            // now. The longest match wins, and this one changes nothing.
-            let prefix = url.split('=').next().unwrap_or(&url);
-            self.set_config(&format!("url.{prefix}.insteadOf"), prefix);
+            // now. git rewrites a URL only once, so it gets a shorthand of ours.
+            let (prefix, rest) = url.split_at(url.find('=').unwrap_or(url.len()));
+            self.set_config(&format!("url.{prefix}.insteadOf"), SHORTHAND);
+            url = format!("{SHORTHAND}{rest}");
         }
+        self.set_config(&format!("remote.{REMOTE}.url"), &url);
         Ok(())
     }
 

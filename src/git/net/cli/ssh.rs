@@ -7,6 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 
+use git2::{Config, ConfigLevel};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::invocation::{Invocation, quote};
@@ -103,7 +104,18 @@ fn attach_askpass(git: &mut Invocation) -> io::Result<String> {
 
 /// The shell command that git would run for SSH. Asking git itself would cost a second process.
 fn site_command() -> String {
-    let configured = || git2::Config::open_default()?.get_string("core.sshCommand");
+    let configured = || {
+        let mut config = Config::open_default()?;
+        // libgit2 knows `HOME` only as it was at the start, and Salt changes it when it drops root.
+        let in_home = || Some(env::home_dir()?.join(".gitconfig"));
+        if let Some(file) = env::var_os("GIT_CONFIG_GLOBAL")
+            .map(Into::into)
+            .or_else(in_home)
+        {
+            config.add_file(&file, ConfigLevel::Global, true)?;
+        }
+        config.get_string("core.sshCommand")
+    };
     let program = || env::var("GIT_SSH").map(|path| quote(path).to_string_lossy().into_owned());
     let command = env::var("GIT_SSH_COMMAND").or_else(|_| configured());
     command.or_else(|_| program()).unwrap_or("ssh".into())

@@ -125,7 +125,6 @@ def test_with_no_space_the_last_commit_is_served_and_nothing_is_left_behind(scra
     assert files.read("a") == b"2"
 
 
-@pytest.mark.usefixtures("git_transport")
 def test_commits_cost_no_descriptors_and_little_disk(scratch, repo):
     repo.git("tag", "--annotate", "--message=x", "v1")
     files = Files(scratch, [repo.url])

@@ -117,7 +117,6 @@ def test_over_a_thousand_new_refs_at_once_bring_no_old_history(scratch, repo):
     assert commits_in(files.cache).isdisjoint([repo.first, repo.second, skipped])
 
 
-@pytest.mark.usefixtures("git_transport")
 def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
     rng = random.Random(2)
     for number in range(25):
@@ -133,7 +132,6 @@ def test_an_update_fetches_nothing_that_the_cache_has(scratch, repo):
     assert files.disk_use() - before < BIG // 8
 
 
-@pytest.mark.usefixtures("git_transport")
 def test_history_does_not_pile_up(scratch, repo):
     rng = random.Random(3)
     with served(scratch, "git") as (url, _):

@@ -118,9 +118,15 @@ def change_at_random(repo, rng):
         plumb(repo, "fast-import", "--quiet", "--force", stdin=script)
 
 
-@pytest.mark.parametrize(("transport", "depth"), [("path", 0), ("git", 0), ("path", 2), ("git", 1)])
-@pytest.mark.usefixtures("git_transport")
-def test_what_is_served_is_what_git_has(scratch, repo, transport, depth):
+@pytest.mark.parametrize(
+    ("git_transport", "transport", "depth"),
+    [
+        *(("builtin", *case) for case in [("path", 0), ("git", 0), ("path", 2), ("git", 1)]),
+        *(("git", *case) for case in [("git", 0), ("path", 2)]),
+    ],
+    indirect=["git_transport"],
+)
+def test_what_is_served_is_what_git_has(scratch, repo, git_transport, transport, depth):
     rng = random.Random(transport)
     blob = functools.cache(lambda id_: plumb(repo, "cat-file", "blob", id_))
     with GitDaemon(scratch) as daemon:

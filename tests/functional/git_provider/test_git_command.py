@@ -173,7 +173,9 @@ def test_ssl_verify_overrides_a_general_setting_of_gits(scratch, repo, home):
         assert Files(scratch, [f"{server.url}/repo"]).files() == []
 
 
-def test_an_unknown_host_is_refused_without_a_prompt(scratch, repo, home, sshd, caplog, monkeypatch):
+def test_an_unknown_host_is_refused_without_a_prompt(
+    scratch, repo, home, sshd, caplog, monkeypatch
+):
     monkeypatch.setenv("DISPLAY", "none")
     monkeypatch.setenv("SSH_ASKPASS", home.script("dialog", f"touch {scratch}/asked; echo yes"))
     home.ssh_config(f"IdentityFile {sshd.key}")
@@ -289,7 +291,9 @@ def test_a_proxy_cannot_add_to_gits_config(scratch, caplog):
     assert "its proxy is not a valid URL" in caplog.text
 
 
-def test_a_switch_keeps_the_cache_and_an_idle_update_runs_git_once(scratch, repo, home, monkeypatch):
+def test_a_switch_keeps_the_cache_and_an_idle_update_runs_git_once(
+    scratch, repo, home, monkeypatch
+):
     with GitDaemon(scratch) as daemon:
         before = Files(scratch, [f"{daemon.url}/repo"], **BUILTIN).cached("repo-", "pack-")
         home.script("bin/git", f'echo "$1" >>{scratch}/runs; exec {shutil.which("git")} "$@"')

@@ -24,6 +24,9 @@ use crate::sys::owner::as_process_user;
 use invocation::{Invocation, REMOTE};
 use scratch::ScratchRepo;
 
+/// The ways in which git reports a full disk.
+const FULL_DISK: [&str; 3] = ["No space left", "Out of diskspace", "Disk quota exceeded"];
+
 pub fn list_refs(transport: &Transport, url: &str) -> Result<Advertisement> {
     let mut git = Invocation::new(transport, url)?;
     // Otherwise git would look for a repository, and obey its config.
@@ -48,10 +51,11 @@ pub fn fetch_objects(
     let command = git.command.args(["fetch"]).args(options);
     command.args(depth).args([REMOTE]);
     git.run().map_err(|error| match error {
-        // git does not say where it was writing.
-        Error::Command(text) if text.contains("No space left") || text.contains("quota") => {
+        // git does not always say where it was writing.
+        Error::Command(text) if FULL_DISK.iter().any(|words| text.contains(words)) => {
             let folder = scratch.folder().display();
-            std::io::Error::other(format!("failed to write a pack in `{folder}`: {text}")).into()
+            let text = format!("failed to write a pack in `{folder}` (is the disk full?): {text}");
+            std::io::Error::other(text).into()
         }
         error => error,
     })?;

@@ -12,6 +12,8 @@ mod known_hosts;
 mod libgit2;
 mod libssh2;
 mod local;
+mod request;
+mod resolve;
 mod session;
 mod stream;
 mod transport;
@@ -19,4 +21,5 @@ mod wants;
 
 pub use control::{AbortReason, FetchControl, Progress};
 pub use libgit2::init;
-pub use transport::{PackRequest, Transport};
+pub use request::PackRequest;
+pub use transport::Transport;

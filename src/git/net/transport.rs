@@ -9,55 +9,16 @@ use fs_err as fs;
 use git2::{Oid, Repository};
 
 use super::control::FetchControl;
+use super::request::{PackRequest, write_ids};
+use super::resolve::resolve_url;
 use super::session::Session;
 use super::{cli, local};
 use crate::git::Result;
 use crate::git::cache::objects;
 use crate::git::cache::staging::StagingRepo;
 use crate::git::config::{Depth, Settings, TransportKind};
-use crate::git::spec::refspec::{Advertisement, Refs, Refspecs, Selection};
+use crate::git::spec::refspec::{Advertisement, Refspecs, Selection};
 use crate::git::spec::url::{Address, Server};
-
-/// Parses `url`, and applies any `insteadOf` rule that libgit2 finds in git's config.
-pub(super) fn resolve_url(url: &str) -> Result<Address> {
-    let written = match Address::parse(url)? {
-        Address::Network(server) => server,
-        local => return Ok(local),
-    };
-    let repository = objects::empty()?;
-    let remote = repository.remote_anonymous(&written.url)?;
-    Ok(match Address::parse(remote.url()?)? {
-        Address::Network(rewritten) => Address::Network(Server {
-            user: written.user.or(rewritten.user),
-            password: written.password.or(rewritten.password),
-            // libgit2 applies the rule again when it connects, so it needs the original URL.
-            url: written.url,
-            ..rewritten
-        }),
-        local => local,
-    })
-}
-
-/// What to ask a server for, in the terms of gitprotocol-pack(5).
-pub struct PackRequest<'a> {
-    /// Selects the refs whose objects are wanted.
-    pub refspecs: &'a Refspecs,
-    pub depth: Option<Depth>,
-    /// The objects that the staging repository already has. They are not asked for.
-    pub known: &'a Repository,
-    /// The commits to send as `have` lines. No others are sent.
-    pub haves: &'a [Oid],
-    /// With a depth, the commits to send as `shallow` lines: their parents may be missing.
-    pub shallow: &'a [Oid],
-}
-
-impl PackRequest<'_> {
-    /// The `haves` as refs, which is how both libgit2 and git take them.
-    pub(super) fn have_refs(&self) -> Refs {
-        let have_ref = |&id: &Oid| (format!("refs/haves/{id}"), id);
-        self.haves.iter().map(have_ref).collect()
-    }
-}
 
 /// Reaches a remote, or one of its submodules, with that remote's settings.
 pub struct Transport<'a> {
@@ -85,7 +46,7 @@ impl Transport<'_> {
                 let session = self.session(server)?;
                 session.fetch(&objects::empty()?, None, |_| HashSet::new())
             }
-            Address::Verbatim(url) => cli::list_refs(self, url),
+            Address::Verbatim(url) => cli::list_refs(self.caller(), url),
         }
     }
 
@@ -146,7 +107,7 @@ impl Transport<'_> {
         if wants.is_empty() {
             return Ok(());
         }
-        cli::fetch_objects(self, url, &wants, request, staging)
+        cli::fetch_objects(self.caller(), url, &wants, request, staging)
     }
 
     /// Packs into `staging` what `tips` lead to in the local repository at `path`, except for the
@@ -160,6 +121,14 @@ impl Transport<'_> {
         staging: &StagingRepo,
     ) -> Result<()> {
         local::copy_pack(path, tips, depth, known, staging, self.control)
+    }
+
+    fn caller(&self) -> cli::Caller<'_> {
+        cli::Caller {
+            settings: self.settings,
+            control: self.control,
+            notices: self.notices,
+        }
     }
 
     fn session<'a>(&'a self, server: &'a Server) -> Result<Session<'a>> {
@@ -176,9 +145,4 @@ impl Transport<'_> {
             self.notices,
         ))
     }
-}
-
-pub(super) fn write_ids(path: &Path, ids: &[Oid]) -> Result<()> {
-    let lines: String = ids.iter().map(|id| id.to_string() + "\n").collect();
-    Ok(fs::write(path, lines)?)
 }

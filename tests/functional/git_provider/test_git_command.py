@@ -1,4 +1,4 @@
-"""The ``git`` transport: the user's own ways to sign in, Salt's options, and what git may not do."""
+"""The ``git`` transport: the user's ways to sign in, Salt's options, and what git may not do."""
 
 import contextlib
 import os
@@ -221,7 +221,8 @@ def test_a_server_with_only_sha1_needs_git(scratch, repo, home, sshd, caplog, al
     assert Files(scratch, [entry], **BUILTIN).files() == []
     assert "only SHA-1" in caplog.text
     assert FIX in caplog.text
-    assert (line := algorithm.replace(" ", " +")) in caplog.text
+    line = algorithm.replace(" ", " +")
+    assert line in caplog.text
     home.ssh_config(line)
     assert Files(scratch, [entry]).files() == ["a"]
 

@@ -1,12 +1,12 @@
 //! Gives `git` Salt's options for HTTP: the login, `ssl_verify` and `proxy`.
 
 use super::invocation::{Invocation, REMOTE};
-use crate::git::net::transport::resolve_url;
+use crate::git::net::resolve::resolve_url;
 use crate::git::spec::url::{Address, Scheme, Server, split_login, with_scheme};
 use crate::git::{Error, Result};
 
 pub fn configure(git: &mut Invocation) -> Result<()> {
-    let settings = git.transport.settings;
+    let settings = git.caller.settings;
     let access = &settings.access;
     // As with GitPython, only a setting for the URL in git's config overrides a true `ssl_verify`.
     git.set_config("http.sslVerify", "true");

@@ -3,13 +3,15 @@
 //! Every user of the host can read a command line. So the URL and each secret go through the
 //! environment, which only the same user can read.
 
+use std::cell::RefCell;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::time::{Duration, Instant};
 
-use super::{http, ssh};
-use crate::git::net::transport::Transport;
+use super::messages;
+use crate::git::config::Settings;
+use crate::git::net::control::FetchControl;
 use crate::git::spec::url::{Address, Scheme, Server, split_login};
 use crate::git::{Error, Result};
 use crate::sys::activity::ActivityMeter;
@@ -62,9 +64,17 @@ const MIN_BUSY_TICKS: u64 = 3;
 const MAX_LINES: usize = 6;
 const MAX_LINE_LENGTH: usize = 1000;
 
+/// The update for which git runs.
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub settings: &'a Settings,
+    pub control: &'a FetchControl,
+    pub notices: &'a RefCell<Vec<String>>,
+}
+
 pub struct Invocation<'a> {
     pub command: Command,
-    pub transport: &'a Transport<'a>,
+    pub caller: Caller<'a>,
     /// The server that the URL names as it is written, if we can parse it. git may rewrite the URL.
     pub server: Option<Server>,
     /// The same for the remote's own URL. It differs from `server` for a submodule.
@@ -75,13 +85,13 @@ pub struct Invocation<'a> {
 
 impl<'a> Invocation<'a> {
     /// A `git` without arguments, for which [`REMOTE`] is `url`.
-    pub fn new(transport: &'a Transport<'a>, url: &str) -> Result<Self> {
-        let is_submodule = url != transport.settings.url;
-        let (server, origin) = (server_of(url), server_of(&transport.settings.url));
+    pub fn new(caller: Caller<'a>, url: &str) -> Result<Self> {
+        let is_submodule = url != caller.settings.url;
+        let (server, origin) = (server_of(url), server_of(&caller.settings.url));
         let pair = origin.as_ref().zip(server.as_ref());
         let mut git = Self {
             command: command(),
-            transport,
+            caller,
             is_origin: !is_submodule || pair.is_some_and(|(ours, its)| ours.is_same_origin(its)),
             server,
             origin,
@@ -93,8 +103,6 @@ impl<'a> Invocation<'a> {
             git.restrict_to_submodule(url)?;
         }
         git.set_url(url)?;
-        http::configure(&mut git)?;
-        ssh::configure(&mut git)?;
         Ok(git)
     }
 
@@ -181,7 +189,7 @@ impl<'a> Invocation<'a> {
 
     /// Runs git under the stall limit and the deadline, and returns its standard output.
     pub fn run(self) -> Result<Vec<u8>> {
-        let control = self.transport.control;
+        let control = self.caller.control;
         let (mut meter, mut sampled, mut bytes) = (ActivityMeter::default(), Instant::now(), 0);
         let check = |group| {
             if sampled.elapsed() >= SAMPLE_INTERVAL {
@@ -198,8 +206,8 @@ impl<'a> Invocation<'a> {
         // Only the user that git runs as may read its counters.
         let output = control.transfer(|| as_process_user(|| self.command.run(check))?)?;
         let stderr = String::from_utf8_lossy(&output.stderr);
-        let notices = stderr.lines().filter_map(ssh::first_use_notice);
-        self.transport.notices.borrow_mut().extend(notices);
+        let notices = stderr.lines().filter_map(messages::first_use_notice);
+        self.caller.notices.borrow_mut().extend(notices);
         match output.status {
             0 => Ok(output.stdout),
             NOT_FOUND => Err(Error::refused("the git command is not in the PATH")),
@@ -221,12 +229,12 @@ impl<'a> Invocation<'a> {
         let lines: Vec<_> = lines.filter(|line| !is_filler(line)).collect();
         // A line is redacted before it is cut, since a part of a secret would not be recognised.
         let shorten = |line: &&str| -> String {
-            let line = self.transport.settings.sanitize(line);
+            let line = self.caller.settings.sanitize(line);
             line.chars().take(MAX_LINE_LENGTH).collect()
         };
         let last = lines[lines.len().saturating_sub(MAX_LINES)..].iter();
         let last: Vec<_> = last.map(shorten).collect();
-        let (status, advice) = (output.status, ssh::advice(&stderr));
+        let (status, advice) = (output.status, messages::advice(&stderr));
         format!(
             "git exited with status {status}: {}{advice}",
             last.join(" | ")

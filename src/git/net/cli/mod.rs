@@ -9,6 +9,7 @@
 mod http;
 mod invocation;
 mod listing;
+mod messages;
 mod scratch;
 mod ssh;
 
@@ -16,19 +17,20 @@ use std::collections::BTreeSet;
 
 use git2::Oid;
 
-use super::transport::{PackRequest, Transport};
+use super::request::PackRequest;
 use crate::git::cache::staging::StagingRepo;
 use crate::git::spec::refspec::Advertisement;
 use crate::git::{Error, Result};
 use crate::sys::owner::as_process_user;
+pub use invocation::Caller;
 use invocation::{Invocation, REMOTE};
 use scratch::ScratchRepo;
 
 /// The ways in which git reports a full disk.
 const FULL_DISK: [&str; 3] = ["No space left", "Out of diskspace", "Disk quota exceeded"];
 
-pub fn list_refs(transport: &Transport, url: &str) -> Result<Advertisement> {
-    let mut git = Invocation::new(transport, url)?;
+pub fn list_refs(caller: Caller, url: &str) -> Result<Advertisement> {
+    let mut git = prepare(caller, url)?;
     // Otherwise git would look for a repository, and obey its config.
     git.command.env("GIT_DIR", "/dev/null");
     git.command.args(["ls-remote", "--symref", REMOTE]);
@@ -37,14 +39,14 @@ pub fn list_refs(transport: &Transport, url: &str) -> Result<Advertisement> {
 
 /// Adds to `staging` the packs that hold `wants`, and what they lead to.
 pub fn fetch_objects(
-    transport: &Transport,
+    caller: Caller,
     url: &str,
     wants: &BTreeSet<Oid>,
     request: &PackRequest,
     staging: &StagingRepo,
 ) -> Result<()> {
     let scratch = ScratchRepo::create(staging, wants, request)?;
-    let mut git = Invocation::new(transport, url)?;
+    let mut git = prepare(caller, url)?;
     git.command.env("GIT_DIR", scratch.folder());
     let options = ["--quiet", "--no-tags", "--no-recurse-submodules"];
     let depth = request.depth.map(|depth| format!("--depth={depth}"));
@@ -59,6 +61,13 @@ pub fn fetch_objects(
         }
         error => error,
     })?;
-    as_process_user(|| scratch.pack_loose_objects(wants, request, transport.control))??;
+    as_process_user(|| scratch.pack_loose_objects(wants, request, caller.control))??;
     scratch.move_packs(staging)
+}
+
+fn prepare<'a>(caller: Caller<'a>, url: &str) -> Result<Invocation<'a>> {
+    let mut git = Invocation::new(caller, url)?;
+    http::configure(&mut git)?;
+    ssh::configure(&mut git)?;
+    Ok(git)
 }

@@ -19,7 +19,7 @@ use crate::git::Result;
 use crate::git::cache::staging::StagingRepo;
 use crate::git::net::control::FetchControl;
 use crate::git::net::local;
-use crate::git::net::transport::{PackRequest, write_ids};
+use crate::git::net::request::{PackRequest, write_ids};
 use crate::sys::fork::PrivateFd;
 use crate::sys::owner::{Owner, as_process_user};
 

@@ -32,7 +32,7 @@ test -n "$answer" && printf '%s\n' "$answer"
 const SYSTEM_KNOWN_HOSTS: [&str; 2] = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"];
 
 pub fn configure(git: &mut Invocation) -> Result<()> {
-    let access = &git.transport.settings.access;
+    let access = &git.caller.settings.access;
     let hosts = &access.known_hosts;
     let key = access.private_key.as_deref().filter(|_| git.is_origin);
     let server = git.server.as_ref();
@@ -132,22 +132,4 @@ fn with_options(command: &str, options: &[OsString]) -> OsString {
     let mut words = vec![OsString::from(before)];
     words.extend(options.iter().map(quote).chain([after.into()]));
     words.join(OsStr::new(" "))
-}
-
-/// The warning for the operator, if this `line` of ssh's says that it has accepted a new host.
-pub fn first_use_notice(line: &str) -> Option<String> {
-    let host = line.strip_prefix("Warning: Permanently added ")?;
-    let host = host.split(" to the list").next()?;
-    Some(format!("ssh trusts the host key of {host} on first use"))
-}
-
-/// What to add to an error in which ssh names a cause, but no fix.
-pub fn advice(stderr: &str) -> &'static str {
-    if stderr.contains("Unable to negotiate") {
-        " (allow one of the offered algorithms for this host in ~/.ssh/config)"
-    } else if stderr.contains("Host key verification failed") && !stderr.contains("has changed") {
-        " (add the host's key to ~/.ssh/known_hosts or to hotpath_git_known_hosts)"
-    } else {
-        ""
-    }
 }

@@ -8,7 +8,7 @@ use std::{env, fs};
 const MIRRORED_LIBGIT2: &str = "1.9.8";
 
 /// The functions whose calls go to `__wrap_<name>`.
-const WRAPPED: [&str; 10] = [
+const WRAPPED: [&str; 11] = [
     // In `src/sys/fork/libraries.rs`.
     "socket",
     "eventfd",
@@ -22,6 +22,8 @@ const WRAPPED: [&str; 10] = [
     "pthread_rwlock_unlock",
     // In `src/git/net/libgit2.rs`.
     "SSL_CTX_set_default_verify_paths",
+    // In `src/git/net/libssh2.rs`.
+    "libssh2_session_handshake",
 ];
 
 fn main() {

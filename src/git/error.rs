@@ -14,6 +14,9 @@ pub enum Error {
     Git(#[from] git2::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
+    /// The `git` command has failed. This quotes its last lines.
+    #[error("{0}")]
+    Command(String),
     /// The transfer made no progress for this long.
     #[error(
         "timed out: the remote sent next to nothing for {} seconds (hotpath_git_timeout)",

@@ -35,7 +35,7 @@ mod spec;
 pub use cache::health::{Failure, FetchHealth, HealthChange};
 pub use cache::manifest::RefKinds;
 pub use cache::store::Cache;
-pub use config::{Access, Depth, KnownHosts, Settings};
+pub use config::{Access, Depth, KnownHosts, Settings, TransportKind};
 pub use error::{Error, Result};
 pub use fetch::outcome::{FetchReport, Outcome};
 pub use fetch::policy::{FetchReason, Lookup, LookupBackoff};

@@ -3,6 +3,7 @@
 Usage: python -m tests.bench.git_growth [SCALE], which multiplies the size of the repository.
 
 One process updates and reads both gitfs and pillar, over ``file://`` with an annotated tag.
+It runs once on each transport.
 """
 
 import random
@@ -12,19 +13,31 @@ import psutil
 
 from tests.bench.git_common import add_commit, packed_repository, progress
 from tests.support.daemons import scratch_folder
-from tests.support.git_provider import Files, Pillars
+from tests.support.git_locks import FORK
+from tests.support.git_provider import TRANSPORTS, Files, Pillars
 
 COMMITS, IDLE_UPDATES = 1000, 10_000
 
 
 def main(scale=1):
+    for transport in TRANSPORTS:
+        # Each transport gets a new process, so that its memory is its own.
+        process = FORK.Process(target=measure, args=(transport, scale))
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+
+
+def measure(transport, scale):
     process, rng = psutil.Process(), random.Random(0)
     with scratch_folder() as folder:
         bulk = {f"bulk/{number}": rng.randbytes(5000).hex() for number in range(100 * scale)}
         repo = packed_repository(folder / "repo", {**bulk, "pillar/a": ""})
         repo.git("tag", "--annotate", "--message=x", "v1")
-        files = Files(folder, [repo.url])
-        pillars = Pillars(folder, [repo.url], git_pillar_root="pillar")
+        files = Files(folder, [repo.url], hotpath_git_transport=transport)
+        pillars = Pillars(
+            folder, [repo.url], git_pillar_root="pillar", hotpath_git_transport=transport
+        )
 
         def commit_and_update(number):
             add_commit(repo, {"pillar/a": str(number)})
@@ -36,7 +49,7 @@ def main(scale=1):
             files.update()
             assert not pillars.update()
 
-        print(f"\nGrowth of the git provider, with a repository of {scale} MB\n")
+        print(f"\nGrowth of the transport {transport}, with a repository of {scale} MB\n")
         print("| After | Memory | Descriptors | Threads | Disk |\n|---|---|---|---|---|")
         for kind, count, step in (
             ("commits", COMMITS, commit_and_update),

@@ -2,11 +2,18 @@
 //!
 //! The layers above reach a remote only through [`Transport`], and watch and abort the transfer
 //! through [`FetchControl`]. Nothing here publishes, takes the update lock or decides what to keep.
+//!
+//! [`cli`] is the `git` transport. The `builtin` one is [`session`] for a server, and [`local`] for a
+//! path.
 
+mod cli;
 mod control;
 mod known_hosts;
 mod libgit2;
+mod libssh2;
 mod local;
+mod request;
+mod resolve;
 mod session;
 mod stream;
 mod transport;
@@ -14,4 +21,5 @@ mod wants;
 
 pub use control::{AbortReason, FetchControl, Progress};
 pub use libgit2::init;
-pub use transport::{PackRequest, Transport, resolve_url};
+pub use request::PackRequest;
+pub use transport::Transport;

@@ -190,14 +190,11 @@ class OneOf(Setting[str]):
         return word if word in self.words else None
 
 
-class PerRemote(Setting[Mapping[str, Mapping[str, object]]]):
-    """A mapping from a git remote's URL or name to its own settings."""
+class Nested(Setting[object]):
+    """A structure that its reader validates, since an error must not quote the secrets in it."""
 
-    def form(self) -> str:
-        return "a mapping from a remote's URL or name to its settings"
-
-    def _parse(self, written: object) -> Mapping[str, Mapping[str, object]] | None:
-        return written if isinstance(written, Mapping) else None
+    def _parse(self, written: object) -> object:
+        return written
 
 
 RUN_UNREVIEWED = Switch("hotpath_run_unreviewed", False, if_unclear=False)
@@ -206,7 +203,7 @@ INOTIFY_BACKLOG = Number("hotpath_inotify_backlog", 500_000, minimum=10)
 
 GIT_TIMEOUT = Number("hotpath_git_timeout", 60, minimum=1)
 GIT_TRANSPORT = OneOf("hotpath_git_transport", "auto", "builtin", "git")
-GIT_REMOTES = PerRemote("hotpath_git_remotes", {})
+GIT_REMOTES = Nested("hotpath_git_remotes", ())
 GIT_PARALLEL = Number("hotpath_git_parallel", 16, minimum=1)
 GIT_KNOWN_HOSTS = Paths("hotpath_git_known_hosts", ())
 GIT_STRICT_HOST_KEYS = Switch("hotpath_git_strict_host_keys", False, if_unclear=True)

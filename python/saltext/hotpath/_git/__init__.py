@@ -9,9 +9,9 @@ from __future__ import annotations
 import errno
 import fcntl
 import functools
+import importlib
 import os
 import re
-import shutil
 import struct
 import tempfile
 from collections.abc import Iterable
@@ -56,9 +56,22 @@ def may_be_commit_id(name: str) -> bool:
 
 def serves(role: str, opts: config.Opts) -> bool:
     """Return whether our provider, and not one of Salt's, serves `role`."""
-    if not is_named(role, opts) and (
-        opts.get(f"{role}_provider") or not parts.is_on(PART, opts) or _stock_would_run_git()
-    ):
+    return _is_chosen(role, opts) and not _reason_for_stock(role, opts)
+
+
+def why_left_to_stock(role: str, opts: config.Opts) -> str | None:
+    """Return why stock serves `role`, if the config gives it to us and the part can run."""
+    return _reason_for_stock(role, opts) if _is_chosen(role, opts) else None
+
+
+def _reason_for_stock(role: str, opts: config.Opts) -> str | None:
+    # That module reads the remotes' options, so it needs the native module.
+    reason: str | None = importlib.import_module(f"{__name__}.left_to_stock").reason(role, opts)
+    return reason
+
+
+def _is_chosen(role: str, opts: config.Opts) -> bool:
+    if not is_named(role, opts) and (opts.get(f"{role}_provider") or not parts.is_on(PART, opts)):
         return False
     _require_kernel_locks(opts["cachedir"])
     return parts.can_run(PART, opts)
@@ -76,16 +89,3 @@ def _require_kernel_locks(cachedir: str) -> None:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             reason = f"the filesystem of {cachedir} has no kernel locks"
             parts.stand_down(PART, reason, kind=parts.NO_KERNEL_LOCKS)
-
-
-def _stock_would_run_git() -> bool:
-    """Return whether stock would pick GitPython or gitcli, which run the ``git`` command.
-
-    The site may then rely on ``~/.ssh/config`` or credential helpers, which we do not read.
-    """
-    import salt.utils.gitfs as stock
-
-    if stock.PYGIT2_VERSION:
-        return False
-    has_provider = stock.GITPYTHON_VERSION or "gitcli" in stock.GIT_PROVIDERS
-    return bool(has_provider and shutil.which("git"))

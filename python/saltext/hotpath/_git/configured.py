@@ -6,12 +6,12 @@ module.
 
 from __future__ import annotations
 
-import shutil
+import glob
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 from saltext.hotpath import _git, config
+from saltext.hotpath._git import scope
 
 _WINREPO_KEYS = ("winrepo_remotes", "winrepo_remotes_ng")
 
@@ -52,29 +52,55 @@ def remotes(role: str, opts: config.Opts) -> Iterator[tuple[str, dict[str, Any]]
                 yield str(written), {key: item[key] for item in _mappings(options) for key in item}
 
 
-def without_stock_provider(gitfs: ModuleType, opts: config.Opts) -> list[str]:
-    """Return the roles in use that no stock provider could serve if ours stood down.
+def split_branch(role: str, opts: config.Opts, text: str) -> tuple[str, str]:
+    """Split a remote into its branch, which may be the role's default, and its URL."""
+    words = text.split(None, 1)
+    if role == "gitfs" or len(words) < 2 or text.startswith("/") or "://" in words[0]:
+        return str(opts.get(f"{role}_branch") or "master"), text
+    return words[0], words[1]
 
-    `gitfs` is the module ``salt.utils.gitfs``.
-    """
-    has_git = shutil.which("git") is not None
-    usable = {
-        "pygit2": gitfs.PYGIT2_VERSION,
-        "gitpython": gitfs.GITPYTHON_VERSION and has_git,
-        "gitcli": "gitcli" in gitfs.GIT_PROVIDERS and has_git,
-    }
-    provider = next((name for name, is_usable in usable.items() if is_usable), None)
 
-    def needs_credentials(role: str) -> bool:
-        own = {key for _, options in remotes(role, opts) for key in options}
-        return any(key in own or opts.get(f"{role}_{key}") for key in gitfs.AUTH_PARAMS)
+def without_on_demand(opts: config.Opts) -> config.Opts:
+    """Return `opts` without the ``ext_pillar`` that Salt has appended at a minion's request."""
+    pillar_compile, sources = scope.pillar_compile.get(), _items(opts.get("ext_pillar"))
+    if pillar_compile and pillar_compile.on_demand and sources[-1:] == [pillar_compile.on_demand]:
+        return {**opts, "ext_pillar": sources[:-1]}
+    return opts
+
+
+def is_on_demand(entry: object, opts: config.Opts) -> bool:
+    """Return whether a pillar remote may be a minion's, and is not also the operator's."""
+    pillar_compile = scope.pillar_compile.get()
+    if not (pillar_compile and pillar_compile.on_demand):
+        return False
+    return entry not in entries("git_pillar", without_on_demand(opts))
+
+
+def can_serve(provider: str | None, role: str, opts: config.Opts) -> bool:
+    """Return whether stock's `provider` exists, and takes the credentials that `role` has."""
+    import salt.utils.gitfs as stock
+
+    own = {key for _, options in remotes(role, opts) for key in options}
+    has_credentials = any(key in own or opts.get(f"{role}_{key}") for key in stock.AUTH_PARAMS)
+    return provider is not None and (provider in stock.AUTH_PROVIDERS or not has_credentials)
+
+
+def without_stock_provider(opts: config.Opts) -> list[str]:
+    """Return the roles in use that no stock provider could serve if ours stood down."""
+    from saltext.hotpath._git import transports
 
     return [
         role
         for role in in_use(opts)
         if _git.is_named(role, opts) or not opts.get(f"{role}_provider")
-        if provider is None or (provider not in gitfs.AUTH_PROVIDERS and needs_credentials(role))
+        if not can_serve(transports.stock_provider(), role, opts)
     ]
+
+
+def stock_lock_files(folder: str) -> list[str]:
+    """Return the update locks in a remote's `folder`. With ``__env__`` each branch has its own."""
+    patterns = (f"{glob.escape(folder)}/{branch}/update.lk" for branch in ("*", "*/*"))
+    return [path for pattern in patterns for path in glob.glob(pattern)]
 
 
 def _has_chosen_winrepo(opts: config.Opts) -> bool:

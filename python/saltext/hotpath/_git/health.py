@@ -28,6 +28,10 @@ class Configured(TypedDict):
     #: The base or the configured branch, and then any fallback.
     refs: list[str]
     ref_types: list[str]
+    #: Release 0.1.0, which had only ``builtin``, did not store these two.
+    transport: str
+    #: The folder in stock's cache whose locks stop this remote's updates, if there is one.
+    stock_locks: str | None
 
 
 class RemoteHealth(NamedTuple):
@@ -52,6 +56,9 @@ class RemoteHealth(NamedTuple):
     folder: str | None
     #: Under a stock provider, this, `ref` and `folder` are None until the first fetch.
     provider: str | None
+    #: ``builtin`` or ``git``. None under a stock provider.
+    transport: str | None = None
+    stock_locks: str | None = None
 
 
 def remotes(opts: config.Opts) -> list[RemoteHealth]:
@@ -74,6 +81,8 @@ def configured(opts: config.Opts) -> list[Configured]:
             identity=remote.identity(),
             refs=[remote.main_ref, *filter(None, [remote.fallback])],
             ref_types=remote.ref_types,
+            transport=remote.connection.transport,
+            stock_locks=_stock_locks(remote),
         )
         for remote in _served(opts)
     ]
@@ -103,6 +112,15 @@ def _served(opts: config.Opts) -> Iterator[Remote]:
                     yield role.remote_class(opts, options.Options(role.role, opts, entry))
 
 
+def _stock_locks(remote: Remote) -> str | None:
+    from saltext.hotpath._git import transports
+
+    # A winrepo folder is named after the end of the URL, which may hold a secret.
+    if remote.role == "winrepo" or not transports.stock_would_run_git(remote.role, remote.opts):
+        return None
+    return os.path.join(remote.opts["cachedir"], remote.role, "work", remote.stock_name())
+
+
 def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
     from saltext.hotpath._git.remote import cache_folder
     from saltext.hotpath._native import git_cache_status
@@ -124,4 +142,6 @@ def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
         cache_bytes=cache.cache_bytes,
         folder=cache.folder,
         provider=_git.NAME,
+        transport=entry.get("transport", "builtin"),
+        stock_locks=entry.get("stock_locks"),
     )

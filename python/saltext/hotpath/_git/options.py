@@ -16,7 +16,7 @@ from salt.exceptions import FileserverConfigError
 
 from saltext.hotpath import config
 from saltext.hotpath._core import log_once, redact, saved_config, store
-from saltext.hotpath._git import Declared, may_be_commit_id
+from saltext.hotpath._git import Declared, configured, may_be_commit_id, remote_settings, transports
 from saltext.hotpath._native import GitRemote
 
 log = logging.getLogger(__name__)
@@ -72,10 +72,20 @@ _ALWAYS_ACCEPTED = (
 #: A greater depth means the whole history.
 _MAX_DEPTH = 65535
 
+
+@functools.cache
+def global_keys(role: str) -> tuple[str, ...]:
+    """Return the keys of Salt's options that apply to each remote of `role`."""
+    return (
+        *(f"{role}_{name}" for name in (*_DEFAULTS[role], "branch", "saltenv", "global_lock")),
+        *(key for key in config.SETTINGS if key.startswith("hotpath_git_")),
+    )
+
+
 #: Every key of Salt's options on which a ``GitFS`` depends.
 GITFS_KEYS = (
-    *(f"gitfs_{name}" for name in (*_DEFAULTS["gitfs"], "saltenv", "global_lock")),
-    *(key for key in config.SETTINGS if key.startswith("hotpath_git_")),
+    *global_keys("gitfs"),
+    *("gitfs_provider", "hotpath"),
     *("cachedir", "sock_dir", "user", "__role"),
     *("fileserver_events", "hash_type", "file_buffer_size"),
 )
@@ -117,7 +127,8 @@ class Options:
     ) -> None:
         self.role = role
         self._opts = opts
-        valid, self._global = _option_names(role, declared or Declared())
+        self.entry, self.declared = entry, declared or Declared()
+        valid, self._global = _option_names(role, self.declared)
         first, own = next(iter(entry.items())) if isinstance(entry, dict) and entry else (entry, {})
         if not isinstance(first, str):
             self.id = self.written = f"<{type(first).__name__}>"
@@ -125,7 +136,7 @@ class Options:
         #: The remote as it is written in the config, with any password.
         self.written = first
         self.id = GitRemote.redact(first)
-        self.branch, self.url = self._split_branch(first.strip())
+        self.branch, self.url = configured.split_branch(role, opts, first.strip())
 
         self._own = self._pairs(own, "its options")
         if isinstance(entry, dict) and (not self._own or len(entry) > 1):
@@ -155,13 +166,6 @@ class Options:
             val_cb=as_stock,
         )
         return {**shared, **own}
-
-    def _split_branch(self, text: str) -> tuple[str, str]:
-        branch = str(self._opts.get(f"{self.role}_branch") or "master")
-        words = text.split(None, 1)
-        if self.role == "gitfs" or len(words) < 2 or text.startswith("/") or "://" in words[0]:
-            return branch, text
-        return words[0], words[1]
 
     def refuse(self, reason: str) -> NoReturn:
         """Log and raise a configuration error about this remote."""
@@ -215,6 +219,9 @@ class Options:
         return depth if 0 < depth <= _MAX_DEPTH and not self._pins_a_commit() else 0
 
     def _pins_a_commit(self) -> bool:
+        return any(map(may_be_commit_id, self.configured_refs()))
+
+    def configured_refs(self) -> list[str]:
         refs = [self.branch, *map(self.text, ("base", "fallback", "all_saltenvs"))]
         if self.role == "gitfs":
             refs += [
@@ -222,7 +229,7 @@ class Options:
                 for by_env in self.saltenvs()
                 for settings in by_env.values()
             ]
-        return any(map(may_be_commit_id, refs))
+        return refs
 
     def ref_types(self) -> list[str]:
         valid: list[str] = _REFS["ref_types"]
@@ -256,13 +263,21 @@ class Options:
         return {str(key): setting for item in items for key, setting in item.items()}
 
     def own_settings(self) -> Mapping[str, object]:
-        """Return this remote's entry in ``hotpath_git_remotes``."""
-        entries = config.GIT_REMOTES.read(self._opts)
-        return entries.get(self.text("name")) or entries.get(self.url) or {}
+        """Return what ``hotpath_git_remotes`` sets for this remote."""
+        opts = self._opts
+        if not config.GIT_REMOTES.read(opts):
+            return {}
+        if self.role == "git_pillar" and configured.is_on_demand(self.entry, opts):
+            return remote_settings.of_on_demand(self.url, configured.without_on_demand(opts))
+        name = self.text("name") or None
+        target = remote_settings.target_of(self.role, name, self.branch, self.url)
+        return remote_settings.of(target, opts)
+
+    def has_signers(self) -> bool:
+        return bool(self.own_settings().get("signers") or self._opts.get("hotpath_git_signers"))
 
     def transport(self) -> str:
-        chosen = self.own_settings().get("transport") or config.GIT_TRANSPORT.read(self._opts)
-        return "git" if chosen == "git" else "builtin"
+        return transports.resolve(self.own_settings().get("transport"), self.role, self._opts)
 
     def connection(self) -> Connection:
         opts = self._opts

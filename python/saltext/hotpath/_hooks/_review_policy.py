@@ -60,9 +60,9 @@ def _decide(part: str, opts: config.Opts, changes: Changes) -> None:
         return
     from saltext.hotpath._git import configured
 
-    def run_only_if_needed(gitfs: ModuleType) -> None:
+    def run_only_if_needed(_gitfs: ModuleType) -> None:
         with parts.reviewing(part):
-            if configured.without_stock_provider(gitfs, opts):
+            if configured.without_stock_provider(opts):
                 parts.note_unreviewed(part, changes)
             else:
                 _stand_down(part, changes)

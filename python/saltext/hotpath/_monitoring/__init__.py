@@ -54,7 +54,10 @@ def known_states(opts: config.Opts, daemon_role: str | None = None) -> PartState
 def on_state(part: str, daemon_role: str | None, opts: config.Opts) -> PartState:
     """Describe a part that is on, and say whether it has any work."""
     reason = _idle_reason(part, daemon_role, opts)
-    return {"state": "on", "serving": not reason, **({"reason": reason} if reason else {})}
+    state = {"state": "on", "serving": not reason, **({"reason": reason} if reason else {})}
+    if part == _git.PART and (left := _left_to_stock(daemon_role, opts)):
+        state["left_to_stock"] = left
+    return state
 
 
 def stood_down_state(reason: str, kind: str | None) -> PartState:
@@ -104,8 +107,22 @@ def _has_no_master(opts: config.Opts, *, is_daemon: bool) -> bool:
     return opts.get("master_type") == "disable" or (is_local and not is_daemon)
 
 
+def _fetches_from_git(role: str, opts: config.Opts) -> bool:
+    return role != "syndic" and (role != "minion" or opts.get("file_client") == "local")
+
+
+def _left_to_stock(daemon_role: str | None, opts: config.Opts) -> dict[str, str]:
+    """Return the reason for each git role that stock serves, though the config gives it to us."""
+    if not _fetches_from_git(daemon_role or opts.get("__role") or "minion", opts):
+        return {}
+    from saltext.hotpath._git import configured
+
+    reasons = {role: _git.why_left_to_stock(role, opts) for role in configured.in_use(opts)}
+    return {role: reason for role, reason in reasons.items() if reason}
+
+
 def _git_idle_reason(part: str, role: str, opts: config.Opts) -> str | None:
-    if role == "syndic" or (role == "minion" and opts.get("file_client") != "local"):
+    if not _fetches_from_git(role, opts):
         return f"only a master or a masterless minion fetches from git, and this is a {role}"
     from saltext.hotpath._git import configured
 
@@ -114,7 +131,8 @@ def _git_idle_reason(part: str, role: str, opts: config.Opts) -> str | None:
     if not in_use:
         return "no git remote is configured"
     if part == _git.PART and not served_by_us:
-        return f"one of Salt's providers serves {' and '.join(in_use)}"
+        causes = "; ".join(dict.fromkeys(_left_to_stock(role, opts).values()))
+        return f"one of Salt's providers serves {' and '.join(in_use)}{causes and ': '}{causes}"
     if part != _git.PART and served_by_us == in_use:
         return f"git_provider serves {' and '.join(in_use)}, with locks of its own"
     return None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from saltext.hotpath import _git, _monitoring, config
 from saltext.hotpath._core import saved_config
+from saltext.hotpath._git import remote_settings
 from saltext.hotpath._monitoring import recorder, stock_bugs
 from saltext.hotpath._monitoring.daemon_info import DaemonInfo
 from saltext.hotpath._monitoring.finding import INFO, SERIOUS, WARNING, Finding
@@ -26,6 +27,11 @@ def saved(opts: config.Opts, daemons: list[DaemonInfo]) -> Iterator[Finding]:
         return
     for error in config.faults(on_disk):
         yield Finding(WARNING, "bad_setting", error, "Correct the config, and restart the daemon.")
+    # The defaults in `opts` name winrepo's remotes, and say which daemon this is.
+    in_effect = {**opts, config.GIT_REMOTES.key: None, **on_disk}
+    for error, affects_signers in remote_settings.faults(in_effect):
+        severity = SERIOUS if affects_signers else WARNING
+        yield Finding(severity, "bad_setting", error, "Correct the config, and restart the daemon.")
     for info in daemons:
         if info.is_running and (changes := list(_changes_awaiting_restart(info, opts, on_disk))):
             yield Finding(
@@ -109,13 +115,24 @@ def idle_parts(opts: config.Opts, status: Status) -> Iterator[Finding]:
         ),
     }
     is_provider_on = _git.PART in on & _monitoring.requested_parts(opts)
+    left_to_stock = status["parts"][_git.PART].get("left_to_stock", {})
+    for role, reason in left_to_stock.items():
+        yield Finding(
+            WARNING,
+            "role_left_to_stock",
+            f"One of Salt's providers serves {role} in place of git_provider: {reason}.",
+            f"Remove that cause, and restart. To stay with stock, name it in {role}_provider.",
+        )
     for role, has_any in has_remotes.items():
-        if has_any and is_provider_on and not _git.serves(role, opts):
+        is_stock_named = opts.get(f"{role}_provider") and not _git.is_named(role, opts)
+        is_chosen = _git.is_named(role, opts) or _git.PART in config.choice(opts).parts
+        if has_any and is_provider_on and (is_stock_named or not is_chosen):
             yield Finding(
                 INFO,
                 "part_idle",
                 f"One of Salt's providers serves {role}, so git_provider does nothing for it.",
-                f"Set {role}_provider: hotpath, unless it needs ~/.ssh/config or git's helpers.",
+                f"Set {role}_provider: hotpath. If its remotes need ~/.ssh/config or git's "
+                "helpers, also set hotpath_git_transport: git.",
             )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from saltext.hotpath import _git, config
+from saltext.hotpath._git import configured
 from saltext.hotpath._git.health import RemoteHealth
 
 _LOCK_TYPES = ("update", "checkout", "mountpoint")
@@ -25,7 +26,10 @@ def find(opts: config.Opts, remotes: Sequence[RemoteHealth], *, has_native: bool
     lock_files = {
         Path(remote.folder or "", "update.lk"): (remote.role, remote.url) for remote in remotes
     }
-    # While our provider serves a role, a leftover lock in stock's cache blocks nothing.
+    for remote in remotes:
+        paths = configured.stock_lock_files(remote.stock_locks) if remote.stock_locks else ()
+        lock_files.update((Path(path), (remote.role, remote.url)) for path in paths)
+    # While our provider serves a role, any other lock in stock's cache blocks nothing.
     for role in set(_git.ROLES) - {remote.role for remote in remotes}:
         lock_files.update((path, (role, url)) for path, url in _stock_lock_files(role, opts))
     locks = []

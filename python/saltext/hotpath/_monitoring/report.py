@@ -117,6 +117,7 @@ def _git_sections(info: DaemonInfo, states: _monitoring.PartStates, opts: config
 def _remote(remote: RemoteHealth) -> Status:
     described = remote._asdict()
     described["duration_seconds"] = described.pop("duration")
+    del described["stock_locks"]
     return described
 
 

@@ -143,11 +143,18 @@ def remotes(status: Status) -> Iterator[Finding]:
                 "remote_failing",
                 f"{subject} has been failing since {remote['failing_since']}: "
                 f"{str(remote['last_error']).rstrip('.')}. {served}",
-                "Check its URL, its credentials and the network. The next update tries again.",
+                _remote_fix(remote),
             )
         elif remote["last_success"] and not remote["commit"] and remote["role"] != "gitfs":
             message = f"{subject} has no branch or tag {remote['ref']}, so it serves nothing."
             yield Finding(WARNING, "ref_missing", message, "Push that ref, or name another.")
+
+
+def _remote_fix(remote: Status) -> str:
+    needs_git = any(cause in str(remote["last_error"]) for cause in ("SHA-1", "NTLM"))
+    if needs_git and remote["transport"] == "builtin":
+        return "Give this remote transport: git in hotpath_git_remotes, and restart."
+    return "Check its URL, its credentials and the network. The next update tries again."
 
 
 def locks(status: Status) -> Iterator[Finding]:

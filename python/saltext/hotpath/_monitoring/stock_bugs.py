@@ -27,6 +27,7 @@ def fixed_by(part: str) -> Iterator[str]:
         yield f"keeps a stale git lock when its holder dies {when}, so that updates stop"
     elif part == "git_provider":
         yield "leaks a descriptor and memory for each commit that pygit2 fetches"
+        yield "stops the updates of all of a role's git remotes while one fetch stalls"
     elif part == "request_client":
         # Salt fixed these two inside a function, so only the version number can detect them.
         release = tuple(salt.version.__version_info__[:2])

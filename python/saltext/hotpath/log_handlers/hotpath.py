@@ -42,6 +42,11 @@ def __virtual__() -> tuple[bool, str]:
     try:
         for error in config.faults(opts):
             log_once.error(error)
+        if opts.get(config.GIT_REMOTES.key):
+            from saltext.hotpath._git import remote_settings
+
+            for error, _ in remote_settings.faults(opts):
+                log_once.error(error)
         parts.check_at_startup(opts)
         if any(_git.is_named(role, opts) for role in _git.ROLES):
             # Load the native module now: after a switch of user it may be unreadable.

@@ -14,7 +14,7 @@ from typing import Any
 
 from saltext.hotpath import _git, config
 from saltext.hotpath._core import redact
-from saltext.hotpath._git import configured
+from saltext.hotpath._git import configured, remote_settings, transports
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
@@ -95,11 +95,24 @@ def _check_served_remote(
         message = f"{remote} would be fetched by gitcli, whose depth hides older commits."
         yield differs(message, "Set depth to 0, or install pygit2 or GitPython.")
     is_ssh = "ssh" in url.partition("://")[0] if "://" in url else not url.startswith("/")
-    if is_ssh:
+    runs_git = _transport(stock.role, opts, written, own) == "git"
+    if runs_git and stock.provider == "pygit2":
+        yield differs(
+            f"{remote} is fetched by the git command. Stock's pygit2 reads no ~/.ssh/config, "
+            "and uses no credential helper.",
+            f"Put its credentials into Salt's config, or set {stock.role}_provider: gitpython.",
+        )
+    if is_ssh and not runs_git:
         yield differs(
             f"{remote} uses SSH. Stock Salt knows no host from hotpath's known_hosts files.",
             "Check that the host's key is in ~/.ssh/known_hosts of Salt's user.",
         )
+
+
+def _transport(role: str, opts: config.Opts, written: str, own: Mapping[str, Any]) -> str:
+    branch, url = configured.split_branch(role, opts, written.strip())
+    target = remote_settings.target_of(role, str(own.get("name") or "") or None, branch, url)
+    return transports.resolve(remote_settings.of(target, opts).get("transport"), role, opts)
 
 
 def _shown(entry: object) -> str:

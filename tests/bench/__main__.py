@@ -19,6 +19,7 @@ LONG = {
     "beacons-x10": ["beacons", "10"],
     "git-x10": ["git_provider", "10"],
     "highstate-x10": ["git_highstate", "10"],
+    "git-command": ["git_command"],
     "git-growth": ["git_growth"],
     "git-updates": ["git_updates"],
     "delivery": ["beacon_delivery"],

@@ -2,13 +2,15 @@
 
 Usage: python -m tests.bench.git_provider [SCALE]
 
-Each group of rows runs in a new process with a new cache. Times are that process's CPU time.
+Each group of rows runs in a new process with a new cache. Times are the CPU time of that process
+and of the children that it has waited for.
 """
 
 import contextlib
 import functools
 import hashlib
 import logging.handlers
+import math
 import multiprocessing
 import resource
 import sys
@@ -90,15 +92,16 @@ class Scenario:
 
     def __init__(self, root, scale):
         self.scale = scale
-        self.big = packed_repository(root / "big", dict.fromkeys(paths(50_000 * scale), "a"))
-        self.small = packed_repository(root / "small", states(SERVED * scale))
+        self.listed, self.served = int(50_000 * scale), int(SERVED * scale)
+        self.big = packed_repository(root / "big", dict.fromkeys(paths(self.listed), "a"))
+        self.small = packed_repository(root / "small", states(self.served))
         self.small.git("reset", "--quiet", "--hard")
         self.pillars = [
             Repository(root / f"p{number}", pillar_files(**{f"k{number}": number}))
-            for number in range(5 * scale)
+            for number in range(math.ceil(5 * scale))
         ]
         #: Each remote has its own URL, so that neither side can share work between remotes.
-        self.aliases = [root / f"alias{number}" for number in range(50 * scale)]
+        self.aliases = [root / f"alias{number}" for number in range(math.ceil(50 * scale))]
         for alias in self.aliases:
             alias.symlink_to(self.pillars[0].path)
         self.distant_url = None
@@ -109,11 +112,11 @@ class Scenario:
         for work in (LIST, LIST_AGAIN):
             with timing(samples, work):
                 answers.append(files.files())
-        assert answers == [sorted(paths(50_000 * self.scale))] * 2
+        assert answers == [sorted(paths(self.listed))] * 2
         return samples
 
     def first_remote(self, folder, opts):
-        files, served = Files(folder, [self.small.url], **opts), states(SERVED * self.scale)
+        files, served = Files(folder, [self.small.url], **opts), states(self.served)
         samples = [serve(files.server, served, work) for work in (COLD, WARM)]
         with timing(samples, IDLE):
             files.update()
@@ -163,7 +166,7 @@ class Scenario:
     def without_git(self, folder, _):
         """Return what the same work costs without a git provider, for the column "Also"."""
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        assert plumb(self.big, "ls-tree", "-r", "master").count(b"\n") == 50_000 * self.scale
+        assert plumb(self.big, "ls-tree", "-r", "master").count(b"\n") == self.listed
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         found = [(LIST, "`git ls-tree -r`", sum(after[:2]) - sum(before[:2]))]
 
@@ -179,8 +182,13 @@ class Scenario:
         return [*found, (PILLAR, "`pillar_roots`", self._compile(pillars).seconds)]
 
 
+def cpu_time():
+    """Return the CPU time of this process and its ended children, such as gitcli's commands."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 @contextlib.contextmanager
-def timing(samples, work, clock=time.process_time):
+def timing(samples, work, clock=cpu_time):
     start = clock()
     yield
     samples.append(Sample(work, clock() - start, peak_memory()))

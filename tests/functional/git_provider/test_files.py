@@ -361,7 +361,7 @@ def test_bad_config_is_refused_with_the_reason(scratch, caplog, entry, reason):
         ({"hotpath": False}, [], "pygit2"),
         ({"hotpath": False, "gitfs_provider": "Hotpath"}, [], "hotpath"),
         ({"gitfs_provider": "pygit2"}, [], "pygit2"),
-        ({}, ["PYGIT2_VERSION"], "gitpython"),
+        ({}, ["PYGIT2_VERSION"], "hotpath"),
         ({}, ["PYGIT2_VERSION", "GITPYTHON_VERSION", "git"], "hotpath"),
     ],
 )

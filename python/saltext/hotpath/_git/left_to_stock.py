@@ -113,6 +113,8 @@ def _difference(remote: Options) -> str | None:
         return str(refusal)
     if connection.ssl_verify and not remote.text("ssl_verify"):
         return "ssl_verify is empty, which stock takes for false"
+    if remote.url.startswith("ext::"):
+        return "the URL runs a command, which our transports do not allow"
     for ref in refs:
         if re.search(r"[~^]|@\{", ref):
             return f"{ref!r} is an expression, and not a branch, a tag or a commit id"

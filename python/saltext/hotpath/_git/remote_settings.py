@@ -136,9 +136,9 @@ def _pairs(value: Any) -> Iterator[tuple[str | None, object]]:
 def _read_entry(key: str, written: object) -> _Entry:
     pairs = list(_pairs(written))
     if any(name is None for name, _ in pairs):
-        if _may_mean_signers(key) and not re.search("[/:]", key):
+        if difflib.get_close_matches(key.lower(), ["signers"], cutoff=0.8):
             # The key lacks its indentation, so its remote is not known.
-            return _malformed(None, key, f"has {key!r} in place of a remote, and its value")
+            return _malformed(None, "signers", f"has {key!r} in place of a remote, and its value")
         return _malformed(key, written, "has a value that")
     entry = _Entry(key, {}, [])
     for name, value in ((str(name).lower(), value) for name, value in pairs):
@@ -149,7 +149,7 @@ def _read_entry(key: str, written: object) -> _Entry:
                 entry.errors.append(f"{_subject(key)} has a transport that is not {form}.")
             else:
                 entry.settings[name] = transport
-        elif name == "signers":
+        elif name == "signers" and value is not None:
             entry.settings.setdefault(name, value)
         elif name not in KEYS:
             entry.errors.append(

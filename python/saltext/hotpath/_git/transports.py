@@ -17,7 +17,7 @@ import salt.utils.gitfs
 from saltext.hotpath import _git, config
 
 #: The oldest git that ``src/git/net/`` works with.
-OLDEST_GIT = (2, 11)
+OLDEST_GIT = (2, 14)
 
 _VERSION_TIMEOUT = 30
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from saltext.hotpath import config
 from saltext.hotpath._core import redact
+from saltext.hotpath._git import filters
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.options import Options
 from saltext.hotpath._git.remote import cache_folder
@@ -41,7 +42,8 @@ class WinRepoRemote(CheckoutRemote):
             found = self.resolve(self.branch, configured=True, fetch=fetch_on_fail)
             if found is None:
                 return None
-            self.native.export(found.commit, self.target)
+            if not filters.stock_checkout(self, found.commit):
+                self.native.export(found.commit, self.target)
         except (UnavailableError, GitError) as error:
             # The error may name the checkout's folder, which is named after the end of the URL.
             cause = redact.text(str(error), [self.options.written])

@@ -151,7 +151,7 @@ def remotes(status: Status) -> Iterator[Finding]:
 
 
 def _remote_fix(remote: Status) -> str:
-    needs_git = any(cause in str(remote["last_error"]) for cause in ("SHA-1", "NTLM"))
+    needs_git = any(cause in str(remote["last_error"]) for cause in ("SHA-1 algorithms", "NTLM"))
     if needs_git and remote["transport"] == "builtin":
         return "Give this remote transport: git in hotpath_git_remotes, and restart."
     return "Check its URL, its credentials and the network. The next update tries again."

@@ -1,0 +1,195 @@
+"""A remote's place in stock's cache, for a role that we serve in place of GitPython or gitcli.
+
+Such a site may have locks there, and extensions that use the clone. So the lock file still counts,
+and the clone is brought up to date whenever something asks for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import salt.utils.gitfs
+from salt.exceptions import FileserverConfigError
+
+from saltext.hotpath import config
+from saltext.hotpath._core import compat, log_once, parts, redact, store
+from saltext.hotpath._git import Declared, transports
+from saltext.hotpath._git.configured import stock_lock_files
+from saltext.hotpath._git.options import Options
+from saltext.hotpath._native import FetchReason, GitLock, GitLockHolder, GitRemote
+
+log = logging.getLogger(__name__)
+
+#: The attributes of a stock remote that its class does not list.
+_INSTANCE_ATTRIBUTES = (
+    *("repo", "gitdir", "new", "saltenv", "saltenv_revmap", "global_saltenv", "git_version"),
+    *("_cachedir", "_linkdir", "_salt_working_dir", "_root", "_mountpoint"),
+)
+
+#: How many seconds to wait for another process's fetch into the same clone.
+_FETCH_WAIT = 20
+
+#: The entries that stock has refused. Each attempt would log that again.
+_refused: set[str] = set()
+
+
+def unlocked(jobs: Sequence[tuple[R, FetchReason]]) -> list[tuple[R, FetchReason]]:
+    """Return the updates that no lock in stock's cache stops, and log the others."""
+    locked = set()
+    for remote, reason in jobs:
+        clone = None if reason.is_import else remote.stock_clone
+        if clone and (holder := clone.lock_holder()):
+            locked.add(remote.native.folder)
+            log.warning(
+                "Update lock file is present for %s remote '%s' in stock's cache, skipping: %s. "
+                "To remove it, run 'salt-run cache.clear_git_lock %s type=update'.",
+                *(remote.role, remote.id, holder, remote.role),
+            )
+    return [job for job in jobs if job[0].native.folder not in locked]
+
+
+def _is_stock_attribute(name: str) -> bool:
+    classes = salt.utils.gitfs.GIT_PROVIDERS.values()
+    return name in _INSTANCE_ATTRIBUTES or (
+        not name.startswith("__") and any(hasattr(stock, name) for stock in classes)
+    )
+
+
+class WithStockClone:
+    """The base of our remotes. An attribute that only stock's remotes have comes from the clone."""
+
+    role: str
+    id: str
+    native: GitRemote
+    #: None unless stock would serve the role with GitPython or gitcli.
+    stock_clone: StockClone | None = None
+
+    def stock_remote(self) -> Any:
+        """Return stock's object for this remote, or None."""
+        role = self.stock_clone and self.stock_clone.role()
+        return role and role.remotes[0]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if self.stock_clone and _is_stock_attribute(name) and (stock := self.stock_remote()):
+                return getattr(stock, name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+R = TypeVar("R", bound=WithStockClone)
+
+
+class StockClone:
+    def __init__(
+        self, opts: config.Opts, options: Options, native: GitRemote, cache_root: str, name: str
+    ) -> None:
+        """`name` is that of the remote's folder under `cache_root`."""
+        self._opts, self._options, self._native = opts, options, native
+        self._cache_root = cache_root
+        self._lock_folder = os.path.join(cache_root, "work", name)
+        self._role: Any = None
+        self._checked_out_at: float | None = None
+
+    @classmethod
+    def of(cls, remote: Any, cache_root: str) -> StockClone | None:
+        """Return the clone of one of our remotes, if stock would run git for it."""
+        if not transports.stock_would_run_git(remote.role, remote.opts):
+            return None
+        # With on-demand pillar, a minion chooses the name.
+        if (name := remote.stock_name()).startswith("/") or ".." in name.split("/"):
+            return None
+        return cls(remote.opts, remote.options, remote.native, cache_root, name)
+
+    def lock_path(self, main_ref: str) -> str:
+        """Create the folder of the update lock that stock's scheduled update takes."""
+        is_per_branch = self._options.written.startswith("__env__")
+        folder = os.path.join(self._lock_folder, main_ref if is_per_branch else "_")
+        os.makedirs(folder, exist_ok=True)
+        return os.path.join(folder, "update.lk")
+
+    def remove_locks(self) -> bool:
+        """Remove the update locks, and then also our cache's. Return whether stock had any."""
+        paths = stock_lock_files(self._lock_folder)
+        for path in (*paths, self._native.lock_path()) if paths else ():
+            Path(path).unlink(missing_ok=True)
+        return bool(paths)
+
+    def lock_holder(self) -> GitLockHolder | None:
+        """Return the holder of a lock that stops this remote's updates."""
+        is_global = bool(self._opts.get(f"{self._options.role}_global_lock", True))
+        for path in stock_lock_files(self._lock_folder):
+            with contextlib.suppress(OSError):
+                holder = GitLock(path, global_lock=is_global).holder()
+                # Without git_locks, stock's manual lock looks like that of a dead process.
+                if holder and not (holder.state == "dead" and parts.is_on("git_locks", self._opts)):
+                    return holder
+        return None
+
+    def role(self) -> Any:
+        """Return stock's role object for this remote alone, fetched and checked out, or None."""
+        # Stock verifies no signature.
+        if self._options.has_signers():
+            return None
+        self._role = self._role or self._construct()
+        filled = self._native.last_filled()
+        if self._role and self._checked_out_at != filled:
+            self._fetch(self._role.remotes[0], filled)
+            if self._options.role != "gitfs":
+                self._role.checkout(fetch_on_fail=False)
+            self._checked_out_at = filled
+        return self._role
+
+    def _construct(self) -> Any:
+        options, stock = self._options, salt.utils.gitfs
+        if (key := store.digest((options.role, options.entry))) in _refused:
+            return None
+        base = {"git_pillar": stock.GitPillar, "winrepo": stock.WinRepo}.get(options.role)
+        members = {"role": options.role, "write_remote_map": lambda _: None}
+        # Stock's constructor would empty the cache after an upgrade of Salt, with its locks.
+        role: Any = object.__new__(type("Stock", (base or stock.GitBase,), members))
+        role.opts, role.cache_root = dict(self._opts), self._cache_root
+        role.git_providers, role.remotes = stock.GIT_PROVIDERS, []
+        declared = options.declared
+        if not declared.per_remote_overrides:
+            declared = Declared.of(**compat.fixed_git_options(options.role))
+        with contextlib.suppress(FileserverConfigError, AttributeError):
+            role.verify_provider()
+            role.init_remotes([copy.deepcopy(options.entry)], *declared)
+        if role.remotes:
+            return role
+        _refused.add(key)
+        log_once.warning(f"Stock Salt cannot keep a clone of {options.role} remote '{options.id}'")
+        return None
+
+    def _fetch(self, remote: Any, filled: float) -> None:
+        """Fetch into stock's clone, once after each change of our cache."""
+        marker = Path(remote.gitdir, "hotpath.json")
+
+        def is_current() -> bool:
+            return store.read(marker) == {"filled": filled}
+
+        try:
+            # Stock's fetch has no time limit, so it is spared a remote that is known to fail.
+            if is_current() or self._native.health().failing_since:
+                return
+            holder = self.lock_holder()
+            wait = _FETCH_WAIT if holder is None or holder.state == "running" else 0
+            with remote.gen_lock("update", timeout=wait, poll_interval=0.05):
+                if is_current() or remote._fetch() is False:
+                    return
+                store.write(marker, {"filled": filled})
+                if filled:
+                    # Otherwise our cache would be filled from this clone, as the newer of the two.
+                    os.utime(Path(remote.gitdir, "FETCH_HEAD"), (filled - 1, filled - 1))
+        except Exception as error:
+            log_once.warning(
+                f"Stock's clone of {remote.role} remote '{self._options.id}' may be out of date: "
+                f"{redact.provider_text(str(error), remote)}"
+            )

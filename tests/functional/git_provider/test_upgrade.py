@@ -133,6 +133,27 @@ def test_config_that_stock_takes_serves_the_same(scratch, stock, repo, options, 
     assert (cause or "") in part.get("reason", "")
 
 
+@pytest.mark.parametrize(
+    ("branch", "options"),
+    [
+        ("v1", {"env": "base"}),
+        ("feature/a", {"root": "sub", "mountpoint": "m"}),
+        ("missing", {"fallback": "master"}),
+        ("__env__", {"name": "p", "base": "feature/a"}),
+        ("pr", {"refspecs": ["+refs/pull/1/head:refs/remotes/origin/pr"]}),
+    ],
+)
+def test_a_pillar_has_the_same_files(scratch, gitpython, repo, branch, options):
+    repo.git("tag", "-am", "v1", "v1")
+    repo.git("update-ref", "refs/pull/1/head", repo.commit({"sub/a": "a"}))
+    repo.git("branch", "feature/a")
+    repo.commit({"later": "1"})
+    entries = [remote(f"{branch} {repo.url}", **options)]
+    trees = Pillars(scratch, entries, **before("gitpython")).trees()
+    assert trees
+    assert Pillars(scratch, entries, hotpath=PARTS).trees() == trees
+
+
 def test_a_pillar_that_reads_stocks_checkout_keeps_it_current(scratch, gitpython, repo):
     entries = [remote(f"master {repo.url}", name="p")]
     reader = {"cmd_yaml": f"cat {scratch}/cache/git_pillar/p/_/data.sls"}
@@ -161,7 +182,7 @@ def test_a_manual_lock_outlasts_the_upgrade(scratch, stock, repo):
 def test_scripts_find_the_lock_where_stock_has_it(scratch, gitpython, repo):
     files = Files(scratch, [remote(repo.url, name="states")], hotpath=PARTS)
     path = scratch / "cache/gitfs/work/states/_/update.lk"
-    for version, take_lock in (("2", files.server.lock), ("3", path.touch)):
+    for version, take_lock in (("2", path.touch), ("3", files.server.lock)):
         take_lock()
         repo.commit({"motd": version})
         files.update()

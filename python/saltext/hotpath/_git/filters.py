@@ -7,6 +7,7 @@ import os
 import re
 from typing import Any
 
+from saltext.hotpath._core import log_once
 from saltext.hotpath._git import scope
 from saltext.hotpath._git.checkout import CheckoutRemote
 from saltext.hotpath._git.fileserver import Layer
@@ -40,7 +41,13 @@ def stock_checkout(remote: CheckoutRemote, commit: str) -> Any:
             if len(_by_commit) >= _MAX_REMEMBERED:
                 _by_commit.clear()
             needs_git = _by_commit[commit] = _has_filters(remote.native, commit)
-    return remote.stock_clone.role() if needs_git else None
+    stock = remote.stock_clone.role() if needs_git else None
+    if needs_git and stock is None:
+        log_once.warning(
+            f"{remote.role} remote '{remote.id}' is checked out without the filters and encodings "
+            "of its .gitattributes, since no provider of stock's may check it out"
+        )
+    return stock
 
 
 def _has_filters(remote: GitRemote, commit: str) -> bool:

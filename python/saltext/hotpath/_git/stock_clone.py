@@ -44,6 +44,8 @@ def unlocked(jobs: Sequence[tuple[R, FetchReason]]) -> list[tuple[R, FetchReason
     locked = set()
     for remote, reason in jobs:
         clone = None if reason.is_import else remote.stock_clone
+        if clone and reason in (FetchReason.SCHEDULED, FetchReason.EXPLICIT):
+            clone.prepare_for_locks()
         if clone and (holder := clone.lock_holder()):
             locked.add(remote.native.folder)
             log.warning(
@@ -87,13 +89,14 @@ R = TypeVar("R", bound=WithStockClone)
 
 
 class StockClone:
-    def __init__(
-        self, opts: config.Opts, options: Options, native: GitRemote, cache_root: str, name: str
-    ) -> None:
-        """`name` is that of the remote's folder under `cache_root`."""
-        self._opts, self._options, self._native = opts, options, native
+    def __init__(self, remote: Any, cache_root: str) -> None:
+        self._opts: config.Opts = remote.opts
+        self._options: Options = remote.options
+        self._native: GitRemote = remote.native
         self._cache_root = cache_root
-        self._lock_folder = os.path.join(cache_root, "work", name)
+        self._lock_folder = os.path.join(cache_root, "work", remote.stock_name())
+        #: The folder in that, whose lock stock's scheduled update takes.
+        self._main_folder = remote.main_ref if remote.id.startswith("__env__") else "_"
         self._role: Any = None
         self._checked_out_at: float | None = None
 
@@ -105,14 +108,19 @@ class StockClone:
         # With on-demand pillar, a minion chooses the name.
         if (name := remote.stock_name()).startswith("/") or ".." in name.split("/"):
             return None
-        return cls(remote.opts, remote.options, remote.native, cache_root, name)
+        return cls(remote, cache_root)
 
-    def lock_path(self, main_ref: str) -> str:
-        """Create the folder of the update lock that stock's scheduled update takes."""
-        is_per_branch = self._options.written.startswith("__env__")
-        folder = os.path.join(self._lock_folder, main_ref if is_per_branch else "_")
+    def lock_path(self) -> str:
+        """Create the folder of the update lock, and return the lock's path."""
+        folder = os.path.join(self._lock_folder, self._main_folder)
         os.makedirs(folder, exist_ok=True)
         return os.path.join(folder, "update.lk")
+
+    def prepare_for_locks(self) -> None:
+        """Create the folder in which a script expects to be able to set a lock."""
+        if not store.is_guest(self._opts):
+            with contextlib.suppress(OSError):
+                self.lock_path()
 
     def remove_locks(self) -> bool:
         """Remove the update locks, and then also our cache's. Return whether stock had any."""
@@ -136,6 +144,9 @@ class StockClone:
         """Return stock's role object for this remote alone, fetched and checked out, or None."""
         # Stock verifies no signature.
         if self._options.has_signers():
+            return None
+        # Without GitPython, winrepo's runner uses no provider. gitcli would check out elsewhere.
+        if self._options.role == "winrepo" and transports.stock_provider() == "gitcli":
             return None
         self._role = self._role or self._construct()
         filled = self._native.last_filled()

@@ -12,7 +12,8 @@ import re
 import shutil
 import subprocess
 
-import salt.utils.gitfs
+# The review calls this module while Salt's is being imported, before ``salt.utils`` has it.
+import salt.utils.gitfs as stock
 
 from saltext.hotpath import _git, config
 
@@ -24,13 +25,13 @@ _VERSION_TIMEOUT = 30
 
 def stock_provider() -> str | None:
     """Return the provider that stock picks if the config names none."""
-    if salt.utils.gitfs.PYGIT2_VERSION:
+    if stock.PYGIT2_VERSION:
         return "pygit2"
     if _find_git(os.environ.get("PATH")) is None:
         return None
-    if salt.utils.gitfs.GITPYTHON_VERSION:
+    if stock.GITPYTHON_VERSION:
         return "gitpython"
-    return "gitcli" if "gitcli" in salt.utils.gitfs.GIT_PROVIDERS else None
+    return "gitcli" if "gitcli" in stock.GIT_PROVIDERS else None
 
 
 def stock_would_run_git(role: str, opts: config.Opts) -> bool:

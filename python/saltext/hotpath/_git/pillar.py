@@ -11,6 +11,7 @@ from saltext.hotpath import config
 from saltext.hotpath._git import Declared, scope
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.entries import git_blocks
+from saltext.hotpath._git.filters import stock_pillar
 from saltext.hotpath._git.remote import Fetched, cache_folder, update
 from saltext.hotpath._git.role import CheckoutRole, remove_other_caches
 from saltext.hotpath._native import FetchReason, GitError, GitRemote, GitSnapshot
@@ -105,13 +106,14 @@ class PillarRemote(CheckoutRemote):
 
     def checkout(self, fetch_on_fail: bool = True) -> str | None:
         """Return the snapshot's folder, which stays pinned until the next call on this object."""
+        compile_ = scope.pillar_compile.get() or scope.PillarCompile()
         try:
-            self._pinned = self.snapshot(
-                scope.pillar_compile.get() or scope.PillarCompile(), fetch=fetch_on_fail
-            )
+            self._pinned = self.snapshot(compile_, fetch=fetch_on_fail)
         except (UnavailableError, GitError) as error:
             log.error("Failed to checkout git_pillar remote '%s': %s", self.id, error)
             return None
+        if stock := stock_pillar(self, compile_):
+            return stock.remotes[0].check_root() or None
         return self._pinned and os.path.join(self._pinned.path, self.mountpoint()).rstrip("/")
 
 
@@ -168,7 +170,10 @@ class GitPillar(CheckoutRole[PillarRemote]):
 
     def _add(self, remote: PillarRemote, compile_: scope.PillarCompile, *, fetch: bool) -> None:
         snapshot = remote.snapshot(compile_, fetch=fetch)
-        if snapshot is not None:
+        if stock := stock_pillar(remote, compile_):
+            self.pillar_dirs.update(stock.pillar_dirs)
+            self.pillar_linked_dirs += stock.pillar_linked_dirs
+        elif snapshot is not None:
             self._snapshots.append(snapshot)
             self.pillar_dirs[snapshot.path] = remote.pillarenv()
             if remote.mountpoint():

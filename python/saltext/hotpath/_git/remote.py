@@ -20,6 +20,7 @@ from saltext.hotpath import config
 from saltext.hotpath._core import alerts, log_once
 from saltext.hotpath._git import NAME, NeedsStockError, scope
 from saltext.hotpath._git.options import Options, normalize_path
+from saltext.hotpath._git.stock_clone import WithStockClone, unlocked
 from saltext.hotpath._native import (
     FetchReason,
     GitFetchPool,
@@ -41,7 +42,7 @@ def cache_folder(opts: config.Opts) -> str:
     return os.path.join(opts["cachedir"], "hotpath")
 
 
-class Remote:
+class Remote(WithStockClone):
     provider = NAME
 
     def __init__(self, opts: config.Opts, options: Options, cache: str | None = None) -> None:
@@ -121,9 +122,11 @@ class Remote:
         return normalize_path(self.options.text(option))
 
     def get_cachedir(self) -> str:
-        return self.native.folder
+        return str(stock.get_cachedir()) if (stock := self.stock_remote()) else self.native.folder
 
-    get_salt_working_dir = get_cachedir
+    def get_salt_working_dir(self) -> str:
+        stock = self.stock_remote()
+        return str(stock.get_salt_working_dir()) if stock else self.native.folder
 
     def fetch(self) -> Fetched:
         """Update this remote, unless the ``git_pillar.update`` runner has just done so."""
@@ -131,7 +134,7 @@ class Remote:
         return (done if folder in done else update(self.opts, [self], FetchReason.EXPLICIT))[folder]
 
     def _get_lock_file(self, lock_type: str = "update") -> str:
-        return self.native.lock_path()
+        return (self.stock_clone or self.native).lock_path()
 
     def _lock(self) -> GitLock:
         return GitLock(self._get_lock_file(), global_lock=self.connection.global_lock)
@@ -177,7 +180,8 @@ class Remote:
     def break_lock(self) -> Messages:
         """Remove the update lock's file, whoever holds it."""
         try:
-            os.remove(self._get_lock_file())
+            if not (self.stock_clone and self.stock_clone.remove_locks()):
+                os.remove(self.native.lock_path())
         except FileNotFoundError:
             return [], []
         except OSError as error:
@@ -220,6 +224,9 @@ def run_updates(
     opts: config.Opts, jobs: Sequence[tuple[Remote, FetchReason]]
 ) -> Iterator[dict[str, Fetched]]:
     """Run the updates. Several times a second, yield the newly ended ones' results by folder."""
+    asked, jobs = jobs, unlocked(jobs)
+    if len(jobs) < len(asked):
+        yield {job[0].native.folder: False for job in asked if job not in jobs}
     # Remotes that share a cache are updated once.
     jobs = list({remote.native.folder: (remote, reason) for remote, reason in jobs}.values())
     max_parallel = config.GIT_PARALLEL.read(opts)

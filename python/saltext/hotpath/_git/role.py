@@ -20,6 +20,7 @@ from saltext.hotpath._git.checkout import CheckoutRemote
 from saltext.hotpath._git.entries import usable
 from saltext.hotpath._git.options import Options
 from saltext.hotpath._git.remote import Messages, Remote, cache_folder, run_updates, update
+from saltext.hotpath._git.stock_clone import StockClone
 from saltext.hotpath._native import FetchReason, GitLock, GitLockHolder, GitRemote
 
 R = TypeVar("R", bound=Remote)
@@ -61,6 +62,7 @@ class GitRole(abc.ABC, Generic[R]):
         ]
         for remote in self.remotes:
             remote.expose_options()
+            remote.stock_clone = StockClone.of(remote, self.cache_root)
         self._reject_duplicates()
         clones = ((remote, remote.newer_stock_clone(self.cache_root)) for remote in self.remotes)
         imports = [(remote, FetchReason.import_from(clone)) for remote, clone in clones if clone]

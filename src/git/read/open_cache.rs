@@ -36,21 +36,9 @@ impl OpenCache {
         })
     }
 
-    /// Resolves `name` as the first of `kinds` that matches.
-    ///
-    /// Only a name from the config may be `HEAD` or qualified, as in `origin/main`. Otherwise a
-    /// minion could reach an excluded saltenv by another name.
+    /// See [`resolve`].
     pub fn commit(&self, name: &str, kinds: &RefKinds, configured: bool) -> Result<Option<Oid>> {
-        for kind in kinds.iter() {
-            let commit = match kind {
-                RefKind::Commit => self.trees.commit(name)?,
-                _ => self.manifest.resolve(kind, name),
-            };
-            if commit.is_some() {
-                return Ok(commit);
-            }
-        }
-        Ok(self.manifest.resolve_qualified(name).filter(|_| configured))
+        resolve(&self.manifest, &self.trees, name, kinds, configured)
     }
 
     /// Whether `name` may be the id of a commit that this shallow cache has not fetched.
@@ -101,6 +89,29 @@ impl OpenCache {
         }
         Some(chunk)
     }
+}
+
+/// Resolves `name` as the first of `kinds` that matches.
+///
+/// Only a name from the config may be `HEAD` or qualified, as in `origin/main`. Otherwise a minion
+/// could reach an excluded saltenv by another name.
+pub fn resolve(
+    manifest: &Manifest,
+    trees: &Trees,
+    name: &str,
+    kinds: &RefKinds,
+    configured: bool,
+) -> Result<Option<Oid>> {
+    for kind in kinds.iter() {
+        let commit = match kind {
+            RefKind::Commit => trees.commit(name)?,
+            _ => manifest.resolve(kind, name),
+        };
+        if commit.is_some() {
+            return Ok(commit);
+        }
+    }
+    Ok(manifest.resolve_qualified(name).filter(|_| configured))
 }
 
 /// Allocates a buffer whose size a repository decides, so a lack of memory is an error and no abort.

@@ -2,12 +2,14 @@
 //!
 //! The first remote that has a path serves it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use git2::Oid;
 
+use super::linked::LinkedFolders;
+use super::listing::Listing;
 use super::open_cache::OpenCache;
 use super::reader::Reader;
 use super::shared::{Detach, SharedReader};
@@ -46,6 +48,8 @@ pub struct Layer {
     pub mountpoint: String,
     /// Whether the running Salt serves a link to a file outside `root`.
     pub links_may_leave_root: bool,
+    /// `hotpath_git_list_linked_dirs`.
+    pub lists_linked_folders: bool,
 }
 
 pub struct Saltenv {
@@ -57,13 +61,6 @@ pub struct Saltenv {
 pub struct Found {
     pub path: PathBuf,
     pub mode: i32,
-}
-
-#[derive(Default)]
-pub struct Listing {
-    pub files: Vec<String>,
-    pub folders: Vec<String>,
-    pub links: BTreeMap<String, String>,
 }
 
 impl Saltenv {
@@ -118,9 +115,9 @@ impl Saltenv {
             };
             if !listing.links.is_empty() {
                 let earlier_files: HashSet<_> = all.files.iter().collect();
-                listing
-                    .links
-                    .retain(|path, _| !earlier_files.contains(path));
+                listing.links.retain(|path, _| {
+                    !earlier_files.contains(path) && !all.links.contains_key(path)
+                });
             }
             all.files.append(&mut listing.files);
             all.folders.append(&mut listing.folders);
@@ -300,7 +297,7 @@ impl Layer {
         let OpenCache {
             trees, warnings, ..
         } = cache;
-        let Some((root, _)) = self.root(trees, commit)? else {
+        let Some((root, root_path)) = self.root(trees, commit)? else {
             if trees.resolve(commit, self.root.as_bytes())?.is_folder() {
                 let root = &self.root;
                 warnings.push(format!(
@@ -331,6 +328,10 @@ impl Layer {
             }
             Ok(())
         })?;
+        if self.lists_linked_folders && !listing.links.is_empty() {
+            let linked = LinkedFolders::find(trees, commit, root, &root_path)?;
+            linked.add_to(&mut listing, &self.mountpoint, warnings);
+        }
         Ok(Some(listing))
     }
 }

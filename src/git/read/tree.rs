@@ -2,6 +2,8 @@
 //! commit.
 
 use std::borrow::Cow;
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use git2::{Blob, ErrorCode, ObjectType, Oid, Repository, TreeEntry};
@@ -10,11 +12,11 @@ use crate::git::cache::objects;
 use crate::git::fs::repository_exists;
 use crate::git::{Error, Result};
 
-const MAX_LINKS: u32 = 100;
-const MAX_PATH_LENGTH: usize = 4096;
+pub const MAX_LINKS: u32 = 100;
+pub const MAX_PATH_LENGTH: usize = 4096;
 /// Guards against a git bomb: a few small trees that repeat each other can expand to billions of
 /// files.
-const MAX_ENTRIES: usize = 5_000_000;
+pub const MAX_ENTRIES: usize = 5_000_000;
 const LINK_MODE: i32 = 0o120_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +66,33 @@ impl Resolved {
 /// Whether the canonical `path` is `folder` or lies under it.
 pub fn is_within(path: &[u8], folder: &[u8]) -> bool {
     folder.is_empty() || matches!(path.strip_prefix(folder), Some([] | [b'/', ..]))
+}
+
+/// The path of `name` in `folder`, which is empty for the top.
+pub fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
+    let slash: &[u8] = if folder.is_empty() { b"" } else { b"/" };
+    [folder, slash, name].concat()
+}
+
+/// A bound on the work of a traversal. Once it has been passed, every further step fails.
+pub struct Budget(Cell<Option<usize>>);
+
+impl Budget {
+    pub fn new(amount: usize) -> Self {
+        Self(Cell::new(Some(amount)))
+    }
+
+    pub fn spend(&self, amount: usize) -> Result<()> {
+        let left = self.0.get().and_then(|left| left.checked_sub(amount));
+        self.0.set(left);
+        left.map(drop)
+            .ok_or_else(|| Error::refused("too much has changed"))
+    }
+
+    /// Charges for keeping a long path, so that the bound holds for memory too.
+    pub fn spend_on_path(&self, path: &[u8]) -> Result<()> {
+        self.spend(path.len() / 64)
+    }
 }
 
 pub fn may_be_commit_id(name: &str) -> bool {
@@ -159,6 +188,25 @@ impl Trees {
             .iter()
             .filter_map(|entry| self.node(&entry).transpose());
         nodes.collect()
+    }
+
+    /// The entries of two folders by name. Either may be missing, or be in another repository.
+    pub fn pair(
+        old: (&Self, Option<Oid>),
+        new: (&Self, Option<Oid>),
+        budget: &Budget,
+    ) -> Result<BTreeMap<Vec<u8>, [Option<Node>; 2]>> {
+        let mut pairs = BTreeMap::<_, [_; 2]>::new();
+        for (side, (trees, folder)) in [old, new].into_iter().enumerate() {
+            let Some(folder) = folder else { continue };
+            budget.spend(1)?;
+            let tree = trees.repository.find_tree(folder)?;
+            budget.spend(tree.len())?;
+            for entry in &tree {
+                pairs.entry(entry.name_bytes().to_vec()).or_default()[side] = trees.node(&entry)?;
+            }
+        }
+        Ok(pairs)
     }
 
     /// Follows `path` and the links on it, as the kernel would in a checkout.

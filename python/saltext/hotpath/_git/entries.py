@@ -10,7 +10,8 @@ import salt.utils.gitfs
 
 from saltext.hotpath import config
 from saltext.hotpath._core import redact
-from saltext.hotpath._git import scope
+from saltext.hotpath._git import configured, scope
+from saltext.hotpath._native import GitRemote
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +44,39 @@ def git_blocks(sources: object) -> list[list[object]]:
     return [list(block) for block in blocks if isinstance(block, (list, tuple))]
 
 
+def on_demand_source() -> object:
+    """Return the ``ext_pillar`` source that a minion has sent for the running compile, if any."""
+    pillar_compile = scope.pillar_compile.get()
+    return pillar_compile and pillar_compile.on_demand
+
+
+def operators_sources(opts: config.Opts) -> object:
+    """Return ``ext_pillar`` without the minion's source, which Salt appends to it."""
+    sources, on_demand = opts.get("ext_pillar"), on_demand_source()
+    is_appended = on_demand and isinstance(sources, list) and sources[-1:] == [on_demand]
+    return sources[:-1] if is_appended and sources else sources
+
+
 def _is_untrusted(opts: config.Opts, entry: object) -> bool:
     """Return whether a pillar remote may have come from someone other than the operator."""
-    pillar_compile, sources = scope.pillar_compile.get(), opts.get("ext_pillar")
-    if pillar_compile and pillar_compile.on_demand:
-        # Salt has appended the minion's source to the options, so that one is not the operator's.
-        if isinstance(sources, list) and sources[-1:] == [pillar_compile.on_demand]:
-            sources = sources[:-1]
-    elif not hasattr(salt.utils.gitfs.GitBase, "validate_remote"):
+    if not (on_demand_source() or hasattr(salt.utils.gitfs.GitBase, "validate_remote")):
         return False
-    return not any(entry in block for block in git_blocks(sources))
+    return not any(entry in block for block in git_blocks(operators_sources(opts)))
+
+
+def with_url(role: str, opts: config.Opts, written: str) -> list[object]:
+    """Return the operator's entries that are `written`, whatever their logins and options."""
+    if role == "git_pillar":
+        opts = {"ext_pillar": operators_sources(opts)}
+    wanted = GitRemote.without_login(written)
+    return [
+        entry
+        for entry in configured.entries(role, opts)
+        if any(
+            isinstance(text, str) and GitRemote.without_login(text) == wanted
+            for text in (entry if isinstance(entry, Mapping) else [entry])
+        )
+    ]
 
 
 def _is_valid(text: str, is_strict: bool) -> bool:

@@ -17,6 +17,7 @@ import salt.utils.stringutils
 from saltext.hotpath import config
 from saltext.hotpath._core import compat
 from saltext.hotpath._git import Declared, scope
+from saltext.hotpath._git.changes import ANY_SALTENV, LinkReach, View
 from saltext.hotpath._git.options import GITFS_KEYS, Options, normalize_path
 from saltext.hotpath._git.remote import Remote, fetch_history, run_updates, update
 from saltext.hotpath._git.role import GitRole, remove_other_caches
@@ -45,6 +46,7 @@ class Layer(NamedTuple):
     root: str
     mountpoint: str
     links_may_leave_root: bool
+    lists_linked_folders: bool
 
 
 class FileRemote(Remote):
@@ -54,6 +56,7 @@ class FileRemote(Remote):
         self._whitelist = options.words("saltenv_whitelist")
         self._blacklist = options.words("saltenv_blacklist")
         self._maps_by_name = not options.flag("disable_saltenv_mapping")
+        self._lists_linked_folders = config.GIT_LIST_LINKED_DIRS.read(opts)
         own, shared = options.saltenvs()
         self.base = own.get("base", {}).get("ref", self.base)
         self._saltenvs = {
@@ -87,7 +90,32 @@ class FileRemote(Remote):
             root=self.root(saltenv),
             mountpoint=self.mountpoint(saltenv),
             links_may_leave_root=compat.gitfs_links_may_leave_root(),
+            lists_linked_folders=self._lists_linked_folders,
         )
+
+    def views(self) -> list[View]:
+        def view(saltenv: str, ref: str | None) -> View:
+            place = (self.root(saltenv), self.mountpoint(saltenv))
+            reach: LinkReach = "any_file" if compat.gitfs_links_may_leave_root() else "root"
+            return View(saltenv, ref, self.fallback, self.ref_types, *place, reach)
+
+        named = list(dict.fromkeys(["base", *sorted(self._saltenvs)]))
+        views = [
+            view(name, ref)
+            for name in named
+            if self.env_is_exposed(name) and (ref := self.ref(name))
+        ]
+        if shared_ref := self.all_saltenvs or (self._maps_by_name and self.fallback):
+            views.append(view(ANY_SALTENV, shared_ref))
+        if self._maps_by_name and not self.all_saltenvs:
+            by_name = view(ANY_SALTENV, None)._replace(
+                saltenv=None,
+                excluded=[*named, self.base, *sorted(self.mapped.values())],
+                whitelist=self._whitelist,
+                blacklist=self._blacklist,
+            )
+            views.append(by_name)
+        return views
 
     def _path(self, option: str, saltenv: str) -> str:
         return normalize_path(

@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from typing import Optional
 
 import salt.utils.platform
-from salt.exceptions import GitLockError
+from salt.exceptions import FileserverConfigError, GitLockError
 
 from saltext.hotpath import config
 from saltext.hotpath._core import alerts, log_once
-from saltext.hotpath._git import NAME, NeedsStockError, scope
+from saltext.hotpath._git import NAME, NeedsStockError, changes, entries, scope
 from saltext.hotpath._git.options import Options, normalize_path
 from saltext.hotpath._native import (
     FetchReason,
@@ -119,6 +119,32 @@ class Remote:
 
     def _path(self, option: str, saltenv: str) -> str:
         return normalize_path(self.options.text(option))
+
+    def views(self) -> list[changes.View]:
+        """Return how each environment is served. winrepo has one checkout, and no environment."""
+        return [changes.View(None, self.branch, self.fallback, self.ref_types, "", "")]
+
+    def announcer(self, reason: FetchReason) -> changes.Announcer | None:
+        """Return what an update announces. An import brings only what stock has served already."""
+        if reason.is_import or not changes.are_announced(self.opts):
+            return None
+        described = (
+            changes.Entry.of(remote.role, remote.id, remote.name, remote.views())
+            for remote in self._sharing_the_cache()
+        )
+        return changes.Announcer.of(self.opts, self.role, described)
+
+    def _sharing_the_cache(self) -> list[Remote]:
+        """Return the config's remotes that an update of this one changes.
+
+        A remote that is not in the config stands for itself, unless a minion has named it.
+        """
+        found = []
+        for entry in entries.with_url(self.role, self.opts, self.options.written):
+            with contextlib.suppress(FileserverConfigError):
+                found.append(type(self)(self.opts, Options(self.role, self.opts, entry)))
+        sharing = [remote for remote in found if remote.native.folder == self.native.folder]
+        return sharing or ([] if entries.on_demand_source() else [self])
 
     def get_cachedir(self) -> str:
         return self.native.folder
@@ -223,7 +249,9 @@ def run_updates(
     # Remotes that share a cache are updated once.
     jobs = list({remote.native.folder: (remote, reason) for remote, reason in jobs}.values())
     max_parallel = config.GIT_PARALLEL.read(opts)
-    pool = GitFetchPool([(remote.native, reason) for remote, reason in jobs], max_parallel)
+    pool = GitFetchPool(
+        [(remote.native, reason, remote.announcer(reason)) for remote, reason in jobs], max_parallel
+    )
     with contextlib.closing(pool):
         while (ended := pool.advance()) is not None:
             results = {}

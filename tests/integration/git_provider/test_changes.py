@@ -97,7 +97,8 @@ def test_recurse_through_a_link_is_as_with_roots(site):
 
 def test_recurse_can_keep_the_links(site):
     # Salt takes the links from its last backend only, so roots cannot be asked here.
-    assert recurse(site, "kept", "app", keep_symlinks=True) == contents(site.states.path / "app")
+    kept = recurse(site, "kept", "app/v7", keep_symlinks=True)
+    assert kept == contents(site.states.path / "app/v7")
 
 
 def test_get_dir_and_states_through_a_link_are_as_with_roots(site):

@@ -9,6 +9,7 @@ use super::cache::health::FetchHealth;
 use super::cache::manifest::RefKinds;
 use super::cache::store::Cache;
 use super::config::Settings;
+use super::fetch::announce::Announcer;
 use super::fetch::policy::FetchReason;
 use super::fetch::update::FetchJob;
 use super::net;
@@ -34,11 +35,12 @@ impl Remote {
     }
 
     /// An update of this remote, for a [`FetchPool`](super::FetchPool) to run.
-    pub fn fetch_job(&self, reason: FetchReason) -> FetchJob {
+    pub fn fetch_job(&self, reason: FetchReason, announcer: Announcer) -> FetchJob {
         FetchJob {
             settings: Arc::clone(&self.settings),
             cache: self.cache.clone(),
             reason,
+            announcer,
         }
     }
 }

@@ -19,6 +19,7 @@ use pyo3::prelude::*;
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
 use super::errors::guarded;
+use super::git_changes::AnnouncerFields;
 use super::objects;
 use crate::git::{
     self, Access, Cache, CacheStatus, Detach, FetchHealth, FetchPool, FetchReport, HealthChange,
@@ -350,6 +351,7 @@ impl GitSnapshot {
 
 /// The attributes of Python's `Layer`.
 #[derive(FromPyObject)]
+#[allow(clippy::struct_excessive_bools)]
 struct LayerFields {
     remote: Py<GitRemote>,
     always_listed: bool,
@@ -361,6 +363,7 @@ struct LayerFields {
     root: String,
     mountpoint: String,
     links_may_leave_root: bool,
+    lists_linked_folders: bool,
 }
 
 impl From<LayerFields> for Layer {
@@ -384,6 +387,7 @@ impl From<LayerFields> for Layer {
             root: fields.root,
             mountpoint: fields.mountpoint,
             links_may_leave_root: fields.links_may_leave_root,
+            lists_linked_folders: fields.lists_linked_folders,
         }
     }
 }
@@ -497,10 +501,14 @@ struct GitFetchPool(ProcessLocal<Mutex<Option<FetchPool>>>);
 #[pymethods]
 impl GitFetchPool {
     #[new]
-    fn new(jobs: Vec<(Py<GitRemote>, Py<FetchReason>)>, max_parallel: usize) -> Self {
-        let jobs = jobs
-            .iter()
-            .map(|(remote, reason)| remote.get().0.fetch_job(reason.get().0.clone()));
+    fn new(
+        jobs: Vec<(Py<GitRemote>, Py<FetchReason>, Option<AnnouncerFields>)>,
+        max_parallel: usize,
+    ) -> Self {
+        let jobs = jobs.into_iter().map(|(remote, reason, announcer)| {
+            let announcer = announcer.map(Into::into).unwrap_or_default();
+            remote.get().0.fetch_job(reason.get().0.clone(), announcer)
+        });
         let pool = FetchPool::new(jobs, max_parallel);
         Self(ProcessLocal::new(Mutex::new(Some(pool))))
     }

@@ -6,6 +6,7 @@ mod client;
 mod codec;
 mod errors;
 mod git;
+mod git_changes;
 mod lock;
 mod objects;
 

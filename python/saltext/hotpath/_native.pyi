@@ -8,6 +8,7 @@ from saltext.hotpath._broker.addresses import Address
 from saltext.hotpath._broker.keys import Keys
 from saltext.hotpath._broker.queue import Settings
 from saltext.hotpath._broker.report import Statistics
+from saltext.hotpath._git.changes import Announcer
 from saltext.hotpath._git.fileserver import Layer
 from saltext.hotpath._git.options import Connection
 from saltext.hotpath._git.pillar import Layout
@@ -365,7 +366,7 @@ class GitFetchPool:
     """Updates that run in parallel. They start and time out only during `advance`."""
 
     def __new__(
-        cls, jobs: list[tuple[GitRemote, FetchReason]], max_parallel: int
+        cls, jobs: list[tuple[GitRemote, FetchReason, Announcer | None]], max_parallel: int
     ) -> GitFetchPool: ...
     def advance(self) -> list[GitReport] | None:
         """Wait for up to 50 ms, and return the updates that ended, or None once all have."""

@@ -4,6 +4,8 @@
 //! start to end: it asks [`policy`] whether to go ahead, takes the lock, has [`download`] fill a
 //! staging repository, adds the [`submodules`], publishes the result, and then runs [`gc`].
 
+pub mod announce;
+pub mod changes;
 mod context;
 mod download;
 mod gc;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::announce::Announcer;
 use super::context::Context;
 use super::download::{self, Download};
 use super::gc::GcTask;
@@ -37,6 +38,7 @@ pub struct FetchJob {
     pub settings: Arc<Settings>,
     pub cache: Cache,
     pub reason: FetchReason,
+    pub announcer: Announcer,
 }
 
 impl FetchJob {
@@ -136,6 +138,7 @@ impl Update<'_> {
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
         control.mark_locked();
+        self.job.announcer.settle(cache);
         if let FetchReason::Import(clone) = &self.job.reason {
             let result = self.import(clone, &guard);
             cache.record_import();
@@ -345,7 +348,8 @@ impl Update<'_> {
         }
 
         let gc = GcTask::prepare(context, base, &staging, &mut next);
-        gc.finish(context.publish(staging, next, guard)?, &gc_roots, guard);
+        let next = self.job.announcer.publish(context, staging, next, guard)?;
+        gc.finish(next, &gc_roots, guard);
         Ok(if changed {
             Outcome::Changed
         } else {

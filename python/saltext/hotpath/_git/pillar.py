@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from saltext.hotpath import config
 from saltext.hotpath._git import Declared, scope
+from saltext.hotpath._git.changes import ANY_SALTENV, View
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.entries import git_blocks
 from saltext.hotpath._git.filters import stock_pillar
@@ -52,6 +53,21 @@ class PillarRemote(CheckoutRemote):
         target = self.get_checkout_target()
         is_base = target == self.base or self.branch == "HEAD"
         return self.options.text("env") or ("base" if is_base else target)
+
+    def views(self) -> list[View]:
+        def view(saltenv: str | None, ref: str | None) -> View:
+            kinds = self._ref_types_for(ref or "", configured=ref is not None)
+            return View(saltenv, ref, self.fallback, kinds, self.root(), self.mountpoint())
+
+        if self.branch != "__env__":
+            saltenv = self.pillarenv()
+            return [view(ANY_SALTENV if saltenv == "__env__" else saltenv, self.branch)]
+        if self.all_saltenvs:
+            return [view("base", self.all_saltenvs), view(ANY_SALTENV, self.all_saltenvs)]
+        env = None if self.options.text("env") == "__env__" else self.options.text("env")
+        by_name = view(env, None)._replace(excluded=["base", self.base])
+        others = [view(env or ANY_SALTENV, self.fallback)] if self.fallback else []
+        return [view(env or "base", self.base), *others, by_name]
 
     def _layout(self) -> Layout:
         return Layout(self.root(), self.mountpoint(), f"{self.name} {self.options.text('env')}")

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from saltext.hotpath import config
 from saltext.hotpath._core import redact
-from saltext.hotpath._git import filters
+from saltext.hotpath._git import changes, filters
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.options import Options
 from saltext.hotpath._git.remote import cache_folder
@@ -50,6 +50,7 @@ class WinRepoRemote(CheckoutRemote):
             log.error("Failed to checkout winrepo remote '%s': %s", self.id, cause)
             return None
         self.log_warnings()
+        changes.release(self.opts, self.native.folder)
         return self.target
 
 

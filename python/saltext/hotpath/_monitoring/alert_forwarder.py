@@ -16,7 +16,7 @@ import salt.utils.process
 
 from saltext.hotpath import config
 from saltext.hotpath._core import alerts, log_once, store
-from saltext.hotpath._monitoring import daemon_info
+from saltext.hotpath._monitoring import daemon_info, git_changes
 
 #: The least number of seconds between two alerts with the same tag and subject.
 MIN_INTERVAL = 60
@@ -90,6 +90,7 @@ class HotpathAlerts(salt.utils.process.SignalHandlingProcess):  # type: ignore[m
             try:
                 if self._are_listeners_ready(time.monotonic() - started):
                     spool.deliver(self._send, time.monotonic())
+                    git_changes.deliver(self.opts, self._send)
             except Exception as error:
                 log_once.warning(f"Cannot send hotpath's alerts, and will keep trying: {error!r}")
             time.sleep(_POLL_INTERVAL)

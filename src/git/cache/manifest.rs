@@ -5,11 +5,14 @@ use std::fmt::Write;
 
 use git2::Oid;
 
+use super::verification::{RefusedRef, Verification};
 use crate::git::fs::FileStamp;
 use crate::git::spec::digest;
 use crate::git::spec::refspec::{BRANCHES, HEAD, Refs, TAGS};
 
 const HEADER: &str = "hotpath-git-manifest 1\n";
+/// Version 2 adds the [`Verification`]. Only a manifest that has one is written in it.
+const VERIFIED_HEADER: &str = "hotpath-git-manifest 2\n";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
@@ -33,6 +36,8 @@ pub struct Manifest {
     pub repacked_size: u64,
     /// An estimate of the bytes in packs that are no longer reachable from any ref.
     pub garbage: u64,
+    /// Present if every ref has been verified against the remote's signers.
+    pub verification: Option<Verification>,
 }
 
 /// The kinds of ref that a name may resolve to, in order of preference.
@@ -131,9 +136,19 @@ impl Manifest {
         self.packs().map(|(_, size)| size).sum()
     }
 
+    /// The refs that are not at the remote's target, since no trusted key has signed that.
+    pub fn refused_refs(&self) -> Vec<RefusedRef> {
+        let verification = self.verification.as_ref();
+        verification.map_or_else(Vec::new, |found| found.refused_refs(&self.refs))
+    }
+
     pub fn encode(&self) -> String {
+        let header = match &self.verification {
+            Some(verification) => format!("{VERIFIED_HEADER}{verification}"),
+            None => HEADER.to_owned(),
+        };
         let mut text = format!(
-            "{HEADER}repository {}\nedition {}\nfingerprint {}\ntidy-size {}\ngarbage {}\n",
+            "{header}repository {}\nedition {}\nfingerprint {}\ntidy-size {}\ngarbage {}\n",
             self.repository, self.generation, self.fingerprint, self.repacked_size, self.garbage
         );
         if self.shallow {
@@ -155,7 +170,9 @@ impl Manifest {
     pub fn decode(text: &str) -> Option<Self> {
         let body = digest::strip_checksum(text)?;
         let mut manifest = Self::default();
-        for line in body.strip_prefix(HEADER)?.split_terminator('\n') {
+        let verified = body.strip_prefix(VERIFIED_HEADER);
+        manifest.verification = verified.map(|_| Verification::default());
+        for line in verified.or(body.strip_prefix(HEADER))?.split_terminator('\n') {
             match line.split(' ').collect::<Vec<_>>()[..] {
                 ["repository", name] => manifest.repository = name.into(),
                 ["edition", name] => manifest.generation = name.into(),
@@ -171,7 +188,7 @@ impl Manifest {
                 ["ref", name, commit] => {
                     manifest.refs.insert(name.into(), commit.parse().ok()?);
                 }
-                _ => return None,
+                ref words => manifest.verification.as_mut()?.decode_line(words)?,
             }
         }
         Some(manifest)
@@ -183,6 +200,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::git::cache::verification::Refusal;
 
     proptest! {
         #![proptest_config(crate::seeded(2000))]
@@ -193,7 +211,17 @@ mod tests {
             size: u64,
             offset: prop::sample::Index,
         ) {
+            let refusal = Refusal {
+                object: Oid::ZERO_SHA1,
+                commit: Oid::ZERO_SHA1,
+                reason: "is not signed".into(),
+            };
             let manifest = Manifest {
+                verification: names.last().map(|name| Verification {
+                    tags: [(name.clone(), Oid::ZERO_SHA1)].into(),
+                    refused: [(name.clone(), refusal)].into(),
+                    ..Verification::default()
+                }),
                 default_branch: names.first().cloned(),
                 refs: names.into_iter().map(|name| (name, Oid::ZERO_SHA1)).collect(),
                 files: [("a.pack".into(), (size, 7))].into(),

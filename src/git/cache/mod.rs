@@ -9,3 +9,4 @@ pub mod objects;
 pub mod pin;
 pub mod staging;
 pub mod store;
+pub mod verification;

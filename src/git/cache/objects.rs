@@ -67,8 +67,8 @@ impl<'a, F: Fn() -> Result<()>> Walk<'a, F> {
     /// Calls `visit` for each object that is reachable from `roots`. Fails if one is missing,
     /// unless it is a parent commit: the source may be a shallow clone.
     ///
-    /// A root is usually a commit, but a tag may also point to a tree or a blob. `visit` gets the
-    /// end of each object's path, which helps the pack builder to find deltas.
+    /// A root is usually a commit, but may be any object. `visit` gets the end of each object's
+    /// path, which helps the pack builder to find deltas.
     pub fn run(
         &mut self,
         roots: impl IntoIterator<Item = Oid>,
@@ -78,12 +78,20 @@ impl<'a, F: Fn() -> Result<()>> Walk<'a, F> {
         let mut is_new = |id| self.seen.insert(id) && !has(&known, id);
         // Breadth first, so that each commit is first seen at its shortest distance from a tip.
         let (mut commits, mut trees) = (VecDeque::new(), Vec::new());
-        for id in roots.into_iter().filter(|&id| is_new(id)) {
+        let mut roots: VecDeque<_> = roots.into_iter().collect();
+        while let Some(id) = roots.pop_front() {
+            if !is_new(id) {
+                continue;
+            }
             match source.read_header(id)?.1 {
                 ObjectType::Commit => commits.push_back((id, 1_u32)),
                 ObjectType::Tree => trees.push((id, String::new())),
                 ObjectType::Blob => visit(id, None)?,
-                _ => {}
+                ObjectType::Tag => {
+                    visit(id, None)?;
+                    roots.push_back(self.source.find_tag(id)?.target_id());
+                }
+                ObjectType::Any => {}
             }
         }
         loop {

@@ -6,6 +6,7 @@
 //! incoming-<id>/      the staging repository of an update
 //! blobs/              the files that the file server has unpacked
 //! snapshots/          the checkouts that pillar reads
+//! verify-<id>/        the files of a signature check that is running
 //! update.lk           the update lock
 //! health              how the last updates went
 //! imported, progress, given-up, history-wanted
@@ -19,6 +20,7 @@ use std::fs::DirBuilder;
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fs_err::{self as fs, File};
@@ -31,6 +33,7 @@ use super::staging::{self, StagingRepo, pack_files};
 use crate::git::Result;
 use crate::git::error::with_path;
 use crate::git::fs::{FileStamp, file_stamp, modified, repository_exists, unique_name};
+use crate::git::signing::{Signers, WORKSPACE_PREFIX};
 use crate::git::spec::digest;
 use crate::git::spec::refspec::HEAD;
 use crate::lock::Lock;
@@ -47,6 +50,9 @@ const HISTORY_WANTED: &str = "history-wanted";
 const IMPORTED: &str = "imported";
 const PROGRESS: &str = "progress";
 
+/// A reader checks a signature without the update lock, so a sweep spares its folder for this long.
+const MAX_WORKSPACE_AGE: Duration = Duration::from_secs(120);
+
 /// The inode number and the stamp of the manifest file. Each publication changes it.
 pub type ManifestVersion = (u64, FileStamp);
 
@@ -56,6 +62,7 @@ pub struct Cache {
     folder: PathBuf,
     /// Kept ready, because readers check this file on each request.
     manifest: PathBuf,
+    signers: Option<Arc<Signers>>,
 }
 
 impl Cache {
@@ -63,7 +70,33 @@ impl Cache {
     pub fn new(root: &Path, role: &str, identity: &str) -> Self {
         let folder = Self::role_folder(root, role).join(digest::short_hash(identity));
         let manifest = folder.join(MANIFEST);
-        Self { folder, manifest }
+        Self {
+            folder,
+            manifest,
+            signers: None,
+        }
+    }
+
+    /// With `signers`, updates publish only what those have signed, and readers see nothing else.
+    #[must_use]
+    pub fn with_signers(self, signers: Option<Signers>) -> Self {
+        let signers = signers.map(Arc::new);
+        Self { signers, ..self }
+    }
+
+    pub fn signers(&self) -> Option<&Signers> {
+        self.signers.as_deref()
+    }
+
+    /// Whether a reader may use `manifest`. If not, it must behave as if nothing were published.
+    pub fn may_serve(&self, manifest: &Manifest) -> bool {
+        let verified_by = manifest.verification.as_ref().map(|found| &*found.signers);
+        (self.signers()).is_none_or(|signers| verified_by == Some(signers.id()))
+    }
+
+    /// The published manifest, if it is readable and a reader may use it.
+    pub fn served_manifest(&self) -> Option<Manifest> {
+        self.manifest().ok()?.filter(|found| self.may_serve(found))
     }
 
     /// The folder that holds the caches of all the remotes of `role`.
@@ -268,6 +301,13 @@ impl Cache {
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let (name, path) = (entry.file_name(), entry.path());
             let name = name.to_string_lossy();
+            if name.starts_with(WORKSPACE_PREFIX) {
+                let age = modified(&path).and_then(|time| time.elapsed().ok());
+                if age.is_some_and(|age| age > MAX_WORKSPACE_AGE) {
+                    let _ = fs::remove_dir_all(path);
+                }
+                continue;
+            }
             let is_replaced = manifest.is_some_and(|manifest| name != manifest.repository);
             if !(is_replaced || name.starts_with(staging::PREFIX)) {
                 continue;

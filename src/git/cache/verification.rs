@@ -39,6 +39,23 @@ pub struct RefusedRef {
     pub served: Option<Oid>,
 }
 
+/// The refused refs before and after one update. Both are empty if it read no manifest.
+#[derive(Clone, Debug, Default)]
+pub struct Refusals {
+    pub before: Vec<RefusedRef>,
+    pub after: Vec<RefusedRef>,
+}
+
+impl Refusals {
+    /// Those of an update that changes nothing.
+    pub fn standing(refused: Vec<RefusedRef>) -> Self {
+        Self {
+            before: refused.clone(),
+            after: refused,
+        }
+    }
+}
+
 impl Verification {
     /// Describes the refusals. `HEAD` is left out if it only repeats a branch's.
     pub fn refused_refs(&self, served: &Refs) -> Vec<RefusedRef> {

@@ -14,12 +14,14 @@ use super::download::{self, Download};
 use super::gc::GcTask;
 use super::outcome::{FetchReport, Outcome};
 use super::policy::{CacheFacts, FetchPolicy, FetchReason, PROBE_TIMEOUT};
-use super::{haves, shallow, submodules};
+use super::verify::{self, Trust};
+use super::{shallow, submodules};
 use crate::git::cache::health::{Failure, HealthChange};
 use crate::git::cache::manifest::Manifest;
 use crate::git::cache::objects;
 use crate::git::cache::staging::StagingRepo;
 use crate::git::cache::store::Cache;
+use crate::git::cache::verification::Refusals;
 use crate::git::config::Settings;
 use crate::git::error::with_path;
 use crate::git::fs::unique_name;
@@ -50,7 +52,7 @@ impl FetchJob {
     pub(super) fn run(&self, control: &Arc<FetchControl>) -> FetchReport {
         let update = Update {
             job: self,
-            refspecs: Refspecs::parse(&self.settings.refspecs),
+            refspecs: self.refspecs(&self.settings.refspecs),
             context: Context {
                 settings: &self.settings,
                 cache: &self.cache,
@@ -59,6 +61,7 @@ impl FetchJob {
             },
             health_change: Cell::default(),
             dead_holder: Cell::default(),
+            refusals: RefCell::default(),
         };
         let outcome = update.run();
         let sanitize = |message: String| self.settings.sanitize(&message);
@@ -68,7 +71,13 @@ impl FetchJob {
             notices: notices.into_iter().map(sanitize).collect(),
             health_change: update.health_change.get(),
             dead_holder: update.dead_holder.take(),
+            refusals: update.refusals.take(),
         }
+    }
+
+    /// With signers, annotated tags are fetched too, since they may hold the signature.
+    fn refspecs(&self, specs: &[impl AsRef<str>]) -> Refspecs {
+        Refspecs::parse(specs).with_tag_objects(self.cache.signers().is_some())
     }
 
     /// Writes the result to the health file, unless it says nothing about the remote.
@@ -105,6 +114,16 @@ struct Update<'a> {
     context: Context<'a>,
     health_change: Cell<Option<HealthChange>>,
     dead_holder: Cell<Option<Holder>>,
+    refusals: RefCell<Refusals>,
+}
+
+/// What an update has in hand once it holds the lock.
+#[derive(Clone, Copy)]
+struct Start<'a> {
+    published: Option<&'a Manifest>,
+    /// `None` if the remote has no signers.
+    trust: Option<&'a Trust<'a>>,
+    guard: &'a LockGuard,
 }
 
 impl Update<'_> {
@@ -136,12 +155,11 @@ impl Update<'_> {
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
         control.mark_locked();
-        if let FetchReason::Import(clone) = &self.job.reason {
-            let result = self.import(clone, &guard);
+        let result = self.verify_and_sync(&guard);
+        if let FetchReason::Import(_) = &self.job.reason {
             cache.record_import();
             return result;
         }
-        let result = self.fetch(&guard);
         // The result is recorded while the lock is held, because the next holder acts on it.
         self.record_result(result.as_ref().err());
         result
@@ -158,7 +176,10 @@ impl Update<'_> {
         let cache = self.context.cache;
         CacheFacts {
             health: cache.health(),
-            is_published: cache.manifest_version().is_some(),
+            is_published: match (&self.job.reason, cache.signers()) {
+                (FetchReason::Import(_), Some(_)) => cache.served_manifest().is_some(),
+                _ => cache.manifest_version().is_some(),
+            },
             // A manifest can be large, and no other reason needs it.
             has_full_history: self.job.reason == FetchReason::Unshallow
                 && matches!(cache.manifest(), Ok(Some(manifest)) if !manifest.shallow),
@@ -239,10 +260,39 @@ impl Update<'_> {
         Ok(ControlFlow::Continue(guard))
     }
 
-    fn fetch(&self, guard: &LockGuard) -> Result<Outcome> {
+    /// Applies any change of the signers to what is published, and then fetches or imports.
+    fn verify_and_sync(&self, guard: &LockGuard) -> Result<Outcome> {
+        let trust = Trust::read(&self.context)?;
+        let (mut published, mut has_changed) = (self.context.cache.manifest()?, false);
+        if let Some(old) = &published {
+            self.refusals.replace(Refusals::standing(old.refused_refs()));
+            if let Some(trust) = &trust
+                && let Some(new) = trust.reverify(old, guard)?
+            {
+                has_changed = new.refs != old.refs || !self.context.cache.may_serve(old);
+                self.refusals.borrow_mut().after = new.refused_refs();
+                published = Some(new);
+            }
+        }
+        let start = Start {
+            published: published.as_ref(),
+            trust: trust.as_ref(),
+            guard,
+        };
+        let outcome = match &self.job.reason {
+            FetchReason::Import(clone) => self.import(clone, start)?,
+            _ => self.fetch(start)?,
+        };
+        Ok(match outcome {
+            Outcome::Unchanged if has_changed => Outcome::Changed,
+            outcome => outcome,
+        })
+    }
+
+    fn fetch(&self, start: Start) -> Result<Outcome> {
         let context = &self.context;
         let address = net::resolve_url(&context.settings.url)?;
-        let sync = || self.sync_from(&address, &self.refspecs, guard);
+        let sync = || self.sync_from(&address, &self.refspecs, start);
         match sync() {
             Err(error) if shallow::is_unsupported(&error) => {
                 context.notice("its server knows no depth, so the whole history is fetched".into());
@@ -254,19 +304,23 @@ impl Update<'_> {
     }
 
     /// Fills the cache from stock Salt's `clone` of the same remote.
-    fn import(&self, clone: &Path, guard: &LockGuard) -> Result<Outcome> {
+    fn import(&self, clone: &Path, start: Start) -> Result<Outcome> {
+        // Importing the cache itself only verifies it.
+        if clone == self.context.cache.folder() {
+            return Ok(Outcome::Unchanged);
+        }
         // A named remote keeps its folder in stock's cache when its URL changes.
         let config = git2::Config::open(&clone.join("config"))?;
         let origin = without_login(&config.get_string("remote.origin.url")?);
         if origin != without_login(&self.context.settings.url) {
             return Ok(Outcome::Unchanged);
         }
-        let same_names = Refspecs::parse(&[
+        let same_names = self.job.refspecs(&[
             "refs/remotes/origin/*:refs/remotes/origin/*",
             "refs/tags/*:refs/tags/*",
             "^HEAD",
         ]);
-        self.sync_from(&Address::Local(clone.to_owned()), &same_names, guard)
+        self.sync_from(&Address::Local(clone.to_owned()), &same_names, start)
     }
 
     /// Makes the cache match the repository at `address`, and publishes it if the refs differ.
@@ -274,13 +328,13 @@ impl Update<'_> {
         &self,
         address: &Address,
         refspecs: &Refspecs,
-        guard: &LockGuard,
+        start: Start,
     ) -> Result<Outcome> {
         let (context, cache) = (&self.context, self.context.cache);
         let is_import = matches!(self.job.reason, FetchReason::Import(_));
-        let published = cache.manifest()?;
-        context.sweep(published.as_ref());
-        let intact = published.as_ref().filter(|found| cache.is_intact(found));
+        let (published, guard) = (start.published, start.guard);
+        context.sweep(published);
+        let intact = published.filter(|found| cache.is_intact(found));
         if intact.is_none() && cache.manifest_version().is_some() {
             context.notice("its cache is damaged, so it is fetched anew".into());
         }
@@ -298,7 +352,7 @@ impl Update<'_> {
                 if base.fingerprint == self.fingerprint(&selection) {
                     return Ok(Outcome::Unchanged);
                 }
-                previous_tips = haves::previous_tips(base, |name| selection.target(name));
+                previous_tips = verify::previous_tips(base, &selection);
             }
             listed = Some(selection);
         }
@@ -323,17 +377,26 @@ impl Update<'_> {
                 _ => depth.is_some(),
             },
             default_branch: selection.default_branch.clone(),
-            refs: refs_to_commits(selection, base, &staging)?,
+            verification: None,
             ..base.cloned().unwrap_or_default()
         };
+        if let Some(trust) = start.trust {
+            let targets = selection.followed.into_iter().chain(selection.wanted);
+            trust.choose_refs(targets.collect(), published, &staging, &mut next)?;
+        } else {
+            next.refs = refs_to_commits(selection, base, &staging)?;
+        }
         let mut changed = false;
         if context.settings.submodules && is_import {
             // Stock's clone has no submodules, so the next update must not be skipped.
             next.fingerprint.clear();
         } else if context.settings.submodules {
+            let chosen = next.refs.clone();
             changed |=
                 submodules::fetch_missing(context, &staging, &mut next, base, &mut gc_roots)?;
+            verify::restore_tags(base, &chosen, &mut next);
         }
+        gc_roots.extend(next.verification.iter().flat_map(|found| found.tags.values()));
         changed |= intact.is_none_or(|old| {
             (&old.refs, &old.default_branch) != (&next.refs, &next.default_branch)
         });
@@ -342,7 +405,9 @@ impl Update<'_> {
         }
 
         let gc = GcTask::prepare(context, base, &staging, &mut next);
-        gc.finish(context.publish(staging, next, guard)?, &gc_roots, guard);
+        let next = context.publish(staging, next, guard)?;
+        self.refusals.borrow_mut().after = next.refused_refs();
+        gc.finish(next, &gc_roots, guard);
         Ok(if changed {
             Outcome::Changed
         } else {
@@ -357,7 +422,9 @@ impl Update<'_> {
         } else {
             '0'
         };
-        format!("{}{suffix}", selection.fingerprint())
+        // The prefix makes an update without signers publish the refs that they had refused.
+        let prefix = self.context.cache.signers().map_or("", |_| "v");
+        format!("{prefix}{}{suffix}", selection.fingerprint())
     }
 }
 

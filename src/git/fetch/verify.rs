@@ -134,19 +134,6 @@ impl<'a> Trust<'a> {
         });
         Ok(())
     }
-
-    /// Gives each ref that has gone back from `chosen` to its commit of `before`, for lack of a
-    /// submodule, the tag that it had then.
-    pub fn restore_tags(before: Option<&Manifest>, chosen: &Refs, next: &mut Manifest) {
-        let old = before.and_then(|before| before.verification.as_ref());
-        if let (Some(old), Some(new)) = (old, &mut next.verification) {
-            let has_gone_back = |name: &&String| next.refs.get(*name) != chosen.get(*name);
-            for name in chosen.keys().filter(has_gone_back) {
-                new.tags.remove(name);
-                (new.tags).extend(old.tags.get(name).map(|&tag| (name.clone(), tag)));
-            }
-        }
-    }
 }
 
 /// Judges refs, and verifies each object at most once.
@@ -217,4 +204,17 @@ pub fn previous_tips(base: &Manifest, selection: &Selection) -> Vec<Oid> {
         same if same.as_ref() == objects.get(name) => fetched.refs.get(name).copied(),
         other => other,
     })
+}
+
+/// Gives each ref that has gone back from `chosen` to its commit of `before`, for lack of a
+/// submodule, the tag that it had then.
+pub fn restore_tags(before: Option<&Manifest>, chosen: &Refs, next: &mut Manifest) {
+    let old = before.and_then(|before| before.verification.as_ref());
+    if let (Some(old), Some(new)) = (old, &mut next.verification) {
+        let has_gone_back = |name: &&String| next.refs.get(*name) != chosen.get(*name);
+        for name in chosen.keys().filter(has_gone_back) {
+            new.tags.remove(name);
+            (new.tags).extend(old.tags.get(name).map(|&tag| (name.clone(), tag)));
+        }
+    }
 }

@@ -1,13 +1,13 @@
 //! Verifies OpenPGP signatures with `gpg`, in a keyring that has only the listed keys.
 
 use super::keys::Keys;
-use super::workspace::{Output, SIGNATURE, Verdict, Workspace};
+use super::signature::Signed;
+use super::workspace::{Output, Verdict, Workspace};
 use crate::git::{Error, Result};
 
 /// With these, gpg reads no config, and starts neither an agent nor its network daemon. Being in
 /// the keyring is what makes a key trusted.
-const OPTIONS: [&str; 7] = [
-    "--homedir=.",
+const OPTIONS: [&str; 6] = [
     "--no-options",
     "--batch",
     "--no-tty",
@@ -29,25 +29,28 @@ const RESULTS: [(&str, Verdict); 6] = [
     ),
 ];
 
-pub struct OpenPgp(());
+pub struct OpenPgp {
+    /// gpg's home folder, which has the keyring.
+    home: String,
+}
 
 impl OpenPgp {
     /// Imports the keys. That merges the copies of a key, so a revocation in any file counts.
     pub fn prepare(workspace: &Workspace, keys: &Keys) -> Result<Self> {
-        let mut names = Vec::new();
+        let (home, mut paths) = (workspace.folder(), Vec::new());
         for (index, content) in keys.openpgp.iter().enumerate() {
-            let name = format!("keys-{index}");
-            workspace.write(&name, content)?;
-            names.push(name);
+            paths.push(workspace.write(&format!("keys-{index}"), content)?);
         }
         let mut arguments = vec!["--import"];
-        arguments.extend(names.iter().map(String::as_str));
-        let output = gpg(workspace, &arguments)?;
+        arguments.extend(paths.iter().map(String::as_str));
+        let keyring = Self { home };
+        let output = keyring.gpg(workspace, &arguments, &[])?;
         // gpg makes a folder under /run/user for the sockets of an agent, even if it starts none.
-        let _ = workspace.run("gpgconf", &["--homedir", ".", "--remove-socketdir"]);
+        let remove_sockets = ["--homedir", &keyring.home, "--remove-socketdir"];
+        let _ = workspace.run("gpgconf", &remove_sockets, &[]);
         // The exit status says nothing, since some versions fail for lack of an agent.
         if keywords(&output).any(|word| word == "IMPORT_OK") {
-            return Ok(Self(()));
+            return Ok(keyring);
         }
         Err(Error::Refused(format!(
             "gpg finds no usable key in its signers files: {}",
@@ -55,10 +58,9 @@ impl OpenPgp {
         )))
     }
 
-    /// Judges the workspace's signature.
-    #[allow(clippy::unused_self)] // Having a value shows that the keys are imported.
-    pub fn verify(&self, workspace: &Workspace) -> Result<Verdict> {
-        let output = gpg(workspace, &["--verify", SIGNATURE, "-"])?;
+    pub fn verify(&self, workspace: &Workspace, signed: &Signed) -> Result<Verdict> {
+        let signature = workspace.write("signature", &signed.signature)?;
+        let output = self.gpg(workspace, &["--verify", &signature, "-"], &signed.payload)?;
         let result = |word| Some(RESULTS.iter().find(|(known, _)| *known == word)?.1);
         let results: Vec<_> = keywords(&output).filter_map(result).collect();
         let is_valid = output.succeeded && keywords(&output).any(|word| word == "VALIDSIG");
@@ -69,10 +71,11 @@ impl OpenPgp {
             _ => Err("has a malformed OpenPGP signature"),
         })
     }
-}
 
-fn gpg(workspace: &Workspace, arguments: &[&str]) -> Result<Output> {
-    workspace.run("gpg", &[&OPTIONS, arguments].concat())
+    fn gpg(&self, workspace: &Workspace, action: &[&str], input: &[u8]) -> Result<Output> {
+        let arguments = [&["--homedir", &self.home][..], &OPTIONS, action].concat();
+        workspace.run("gpg", &arguments, input)
+    }
 }
 
 fn keywords(output: &Output) -> impl Iterator<Item = &str> {

@@ -1,32 +1,33 @@
 //! Verifies SSH signatures with `ssh-keygen -Y`.
 
 use super::keys::Keys;
-use super::workspace::{SIGNATURE, Verdict, Workspace};
+use super::signature::Signed;
+use super::workspace::{Verdict, Workspace};
 use crate::git::{Error, Result};
 
-const ALLOWED: &str = "allowed-signers";
-const PROGRAM: &str = "ssh-keygen";
-
 pub struct Ssh {
+    /// The path of the allowed-signers file.
+    allowed: String,
     /// The principal of the last good signature. Trying it first halves the number of processes.
     last_principal: Option<String>,
 }
 
 impl Ssh {
     pub fn prepare(workspace: &Workspace, keys: &Keys) -> Result<Self> {
-        workspace.write(ALLOWED, keys.ssh.as_bytes())?;
         Ok(Self {
+            allowed: workspace.write("allowed-signers", keys.ssh.as_bytes())?,
             last_principal: None,
         })
     }
 
-    /// Judges the workspace's signature. As in git, a key must have been valid at `signed_at`.
-    pub fn verify(&mut self, workspace: &Workspace, signed_at: Option<u32>) -> Result<Verdict> {
-        let time = signed_at.map(|time| format!("-Overify-time={}", format_time(time)));
+    /// As in git, the key must have been valid at the time that the object states.
+    pub fn verify(&mut self, workspace: &Workspace, signed: &Signed) -> Result<Verdict> {
+        let signature = workspace.write("signature", &signed.signature)?;
+        let time = signed.time().map(|time| format!("-Overify-time={}", format_time(time)));
         let run = |action: &[&str]| {
-            let mut arguments = [action, &["-f", ALLOWED, "-s", SIGNATURE]].concat();
+            let mut arguments = [action, &["-f", &self.allowed, "-s", &signature]].concat();
             arguments.extend(time.as_deref());
-            workspace.run(PROGRAM, &arguments)
+            workspace.run("ssh-keygen", &arguments, &signed.payload)
         };
         let is_signed_by = |principal: &str| -> Result<bool> {
             let output = run(&["-Y", "verify", "-n", "git", "-I", principal])?;

@@ -8,7 +8,7 @@ use super::keys::Keys;
 use super::openpgp::OpenPgp;
 use super::signature::{Format, Signed};
 use super::ssh::Ssh;
-use super::workspace::{PAYLOAD, SIGNATURE, Verdict, Workspace};
+use super::workspace::{Verdict, Workspace};
 use crate::git::Result;
 
 /// The reason for refusing an object that has no signature.
@@ -74,14 +74,12 @@ impl<'a> Verifier<'a> {
     fn run_program(&mut self, format: Format, signed: &Signed) -> Result<Verdict> {
         let create = || Workspace::create(self.parent_folder, self.check);
         let workspace = get_or_create(&mut self.workspace, create)?;
-        workspace.write(PAYLOAD, &signed.payload)?;
-        workspace.write(SIGNATURE, &signed.signature)?;
         if format == Format::Ssh {
             let prepare = || Ssh::prepare(workspace, self.keys);
-            get_or_create(&mut self.ssh, prepare)?.verify(workspace, signed.time())
+            get_or_create(&mut self.ssh, prepare)?.verify(workspace, signed)
         } else {
             let prepare = || OpenPgp::prepare(workspace, self.keys);
-            get_or_create(&mut self.openpgp, prepare)?.verify(workspace)
+            get_or_create(&mut self.openpgp, prepare)?.verify(workspace, signed)
         }
     }
 }

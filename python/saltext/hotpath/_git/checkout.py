@@ -6,6 +6,7 @@ import abc
 import logging
 from typing import NamedTuple
 
+from saltext.hotpath._git import may_be_commit_id, refusals
 from saltext.hotpath._git.remote import Remote, fetch_history, update
 from saltext.hotpath._native import FetchReason, GitError
 
@@ -46,6 +47,8 @@ class CheckoutRemote(Remote, abc.ABC):
             fallback, is_conclusive = None, False
         if commit or fallback:
             return commit or fallback
+        if refusal := self._refusal(ref):
+            raise UnavailableError(refusal)
         health = self.native.health()
         failure = health.last_error if health.failing_since else None
         if failure or not is_conclusive or self.native.revision() is None:
@@ -54,6 +57,22 @@ class CheckoutRemote(Remote, abc.ABC):
             "Failed to checkout %r from %s remote '%s': remote ref does not exist",
             *(ref, self.role, self.id),
         )
+        return None
+
+    def _refusal(self, ref: str) -> str | None:
+        """Return why the signers keep `ref`, or else the fallback, from being served, if they do."""
+        if not self.connection.signers or self.native.revision() is None:
+            return None
+        self.log_warnings()
+        refused = refusals.parse(self.native.refused_refs())
+        for name in filter(None, (ref, self.fallback)):
+            meanings = (name, f"refs/heads/{name}", f"refs/tags/{name}")
+            if found := [one for one in refused if one.ref in meanings]:
+                return refusals.summary(found)
+        if ref == "HEAD" and refused:
+            return refusals.summary(refused)
+        if may_be_commit_id(ref) and len(ref) > 6:
+            return f"it has no commit {ref} that one of its signers has signed"
         return None
 
     def _fetch_missing(self, ref: str, *, has_fallback: bool) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from saltext.hotpath import config
-from saltext.hotpath._git import Declared, scope
+from saltext.hotpath._git import Declared, configured, scope, signers
 from saltext.hotpath._git.checkout import CheckoutRemote, UnavailableError
 from saltext.hotpath._git.entries import git_blocks
 from saltext.hotpath._git.remote import Fetched, cache_folder, update
@@ -33,7 +33,17 @@ class Layout(NamedTuple):
 class PillarRemote(CheckoutRemote):
     def identity(self) -> str:
         # Entries that differ only in name or root share a cache, and so a commit.
-        return f"{GitRemote.without_login(self.options.written)}\n{self.connection.refspecs}"
+        shared = f"{GitRemote.without_login(self.options.written)}\n{self.connection.refspecs}"
+        return shared if self._has_signers_of_twin() else f"{shared}\n{self.connection.signers}"
+
+    def _has_signers_of_twin(self) -> bool:
+        """Return whether the first entry that shares this cache has the same signers, if any does."""
+        if self.opts.get(config.GIT_REMOTES.key):
+            own = GitRemote.without_login(self.options.written)
+            for entry in configured.entries(self.role, configured.without_on_demand(self.opts)):
+                if GitRemote.without_login(signers.written(entry)) == own:
+                    return signers.of_entry(self.role, self.opts, entry) == self.connection.signers
+        return True
 
     def _requested_env(self) -> str:
         return str(self.opts.get("pillarenv") or self.opts.get("saltenv") or "base")
@@ -78,8 +88,8 @@ class PillarRemote(CheckoutRemote):
         self, compile_: scope.PillarCompile, key: tuple[str, str, str | None], *, fetch: bool
     ) -> GitSnapshot | None:
         ref = self.get_checkout_target()
-        configured = self.branch != "__env__" or ref in (self.base, self.all_saltenvs)
-        found = compile_.commits.get(key) or self.resolve(ref, configured=configured, fetch=fetch)
+        is_own = self.branch != "__env__" or ref in (self.base, self.all_saltenvs)
+        found = compile_.commits.get(key) or self.resolve(ref, configured=is_own, fetch=fetch)
         if found is None:
             return None
         compile_.commits[key] = found

@@ -62,10 +62,17 @@ class GitRole(abc.ABC, Generic[R]):
         for remote in self.remotes:
             remote.expose_options()
         self._reject_duplicates()
-        clones = ((remote, remote.newer_stock_clone(self.cache_root)) for remote in self.remotes)
+        clones = ((remote, self._import_source(remote)) for remote in self.remotes)
         imports = [(remote, FetchReason.import_from(clone)) for remote, clone in clones if clone]
         for _ in run_updates(opts, imports):
             pass
+
+    def _import_source(self, remote: R) -> str | None:
+        """Return stock's clone if that is newer, or the cache itself if it awaits verification."""
+        clone, native = remote.newer_stock_clone(self.cache_root), remote.native
+        if not clone and remote.connection.signers and native.last_filled():
+            return None if native.is_servable() else native.folder
+        return clone
 
     def _reject_duplicates(self) -> None:
         """Refuse duplicate remotes as stock does, so that the config can be switched back."""

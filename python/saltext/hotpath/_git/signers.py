@@ -1,0 +1,110 @@
+"""Reads which keys must have signed a remote's commits, and keeps such a remote from stock.
+
+Stock's providers verify nothing. This module does not need the native module, since the lack of
+that is one reason for which stock may be serving.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from saltext.hotpath import _git, config
+from saltext.hotpath._core import log_once, parts, redact
+from saltext.hotpath._git import configured, remote_settings, scope
+
+
+class Signers(NamedTuple):
+    """The files with the keys that a remote trusts."""
+
+    files: list[str]
+    #: Why the setting is invalid. Nothing can be verified then, so nothing is served.
+    fault: str | None = None
+
+
+def choose(own_settings: Mapping[str, object], opts: config.Opts) -> Signers | None:
+    """Return the signers of a remote with these settings of its own, or None if it needs none."""
+    own = own_settings.get("signers")
+    if isinstance(own, remote_settings.Unclear):
+        return Signers([], f"its signers are {own!r}")
+    if own is not None:
+        return _parse(own, f"its signers in {config.GIT_REMOTES.key}")
+    return _parse(opts.get(config.GIT_SIGNERS.key), config.GIT_SIGNERS.key)
+
+
+def _parse(written: Any, subject: str) -> Signers | None:
+    is_list = isinstance(written, Sequence) and not isinstance(written, (str, bytes))
+    if written is None or written is False or written == "" or (is_list and not written):
+        return None
+    items = list(written) if is_list else [written]
+    paths = [os.path.expanduser(item.strip()) for item in items if isinstance(item, str)]
+    if len(paths) == len(items) and all(map(_is_absolute_path, paths)):
+        return Signers(sorted(set(paths)))
+    # The value is not quoted, because it may be a key that was pasted in place of its path.
+    return Signers([], f"{subject} must be an absolute path, or a list of them")
+
+
+def _is_absolute_path(text: str) -> bool:
+    return text.startswith("/") and text.isprintable()
+
+
+def of_entry(role: str, opts: config.Opts, entry: object) -> Signers | None:
+    """Return the signers of an item in a list of remotes, without validating that item."""
+    for written, options in _written_remotes(entry):
+        branch, url = configured.split_branch(role, opts, written.strip())
+        if role == "git_pillar" and configured.is_on_demand(entry, opts):
+            own = remote_settings.of_on_demand(url, configured.without_on_demand(opts))
+        else:
+            name = None if options.get("name") is None else str(options["name"])
+            own = remote_settings.of(remote_settings.target_of(role, name, branch, url), opts)
+        if found := choose(own, opts):
+            return found
+    return None
+
+
+def _written_remotes(entry: object) -> Iterator[tuple[str, Mapping[str, object]]]:
+    for written, items in (entry if isinstance(entry, Mapping) else {str(entry): ()}).items():
+        listed = items if isinstance(items, (list, tuple)) else [items]
+        mappings = (item for item in listed if isinstance(item, Mapping))
+        yield str(written), {key: value for item in mappings for key, value in item.items()}
+
+
+def written(entry: object) -> str:
+    """Return the text of an item in a list of remotes, without its options."""
+    return next((text for text, _ in _written_remotes(entry)), "")
+
+
+def requiring(role: str, opts: config.Opts) -> list[str]:
+    """Return the redacted remotes of `role` that have signers."""
+    entries = configured.entries(role, opts)
+    return [redact.remote(written(entry)) for entry in entries if of_entry(role, opts, entry)]
+
+
+def why_stock_serves(role: str, opts: config.Opts) -> str:
+    provider = opts.get(f"{role}_provider")
+    if provider and not _git.is_named(role, opts):
+        return f"{role}_provider is {provider}"
+    if not provider and _git.PART not in config.choice(opts).parts:
+        return f"the part {_git.PART} is off"
+    if obstacle := parts.obstacle(_git.PART, opts):
+        return f"the part {_git.PART} stood down: {obstacle}"
+    return _git.why_left_to_stock(role, opts) or "its caller needs Salt's own classes"
+
+
+def left_for_stock(role: str, opts: config.Opts, entries: Iterable[object]) -> list[object]:
+    """Return the `entries` that need no signature, and report each of the others."""
+    kept = []
+    for entry in entries:
+        if of_entry(role, opts, entry) is None:
+            kept.append(entry)
+            continue
+        message = (
+            f"{role} remote '{redact.remote(written(entry))}' is not served: it has signers, and "
+            f"Salt's own providers verify no signature. Those run since {why_stock_serves(role, opts)}"
+        )
+        if role == "git_pillar" and (pillar_compile := scope.pillar_compile.get()):
+            pillar_compile.fail(message)
+        else:
+            log_once.error(message)
+    return kept

@@ -172,7 +172,10 @@ impl Manifest {
         let mut manifest = Self::default();
         let verified = body.strip_prefix(VERIFIED_HEADER);
         manifest.verification = verified.map(|_| Verification::default());
-        for line in verified.or(body.strip_prefix(HEADER))?.split_terminator('\n') {
+        for line in verified
+            .or(body.strip_prefix(HEADER))?
+            .split_terminator('\n')
+        {
             match line.split(' ').collect::<Vec<_>>()[..] {
                 ["repository", name] => manifest.repository = name.into(),
                 ["edition", name] => manifest.generation = name.into(),

@@ -30,6 +30,7 @@ use super::health::{Failure, FetchHealth, HealthChange};
 use super::manifest::Manifest;
 use super::pin;
 use super::staging::{self, StagingRepo, pack_files};
+use super::verification::RefusedRef;
 use crate::git::Result;
 use crate::git::error::with_path;
 use crate::git::fs::{FileStamp, file_stamp, modified, repository_exists, unique_name};
@@ -94,9 +95,10 @@ impl Cache {
         (self.signers()).is_none_or(|signers| verified_by == Some(signers.id()))
     }
 
-    /// The published manifest, if it is readable and a reader may use it.
-    pub fn served_manifest(&self) -> Option<Manifest> {
-        self.manifest().ok()?.filter(|found| self.may_serve(found))
+    /// What the signers have refused. `None` if there are none, or they have verified nothing.
+    pub fn refused_refs(&self) -> Option<Vec<RefusedRef>> {
+        let manifest = self.signers().and_then(|_| self.manifest().ok()?)?;
+        self.may_serve(&manifest).then(|| manifest.refused_refs())
     }
 
     /// The folder that holds the caches of all the remotes of `role`.

@@ -177,7 +177,11 @@ impl Update<'_> {
         CacheFacts {
             health: cache.health(),
             is_published: match (&self.job.reason, cache.signers()) {
-                (FetchReason::Import(_), Some(_)) => cache.served_manifest().is_some(),
+                // Without a manifest there is nothing to verify, and so nothing to wait for.
+                (FetchReason::Import(source), Some(_)) if source == cache.folder() => {
+                    cache.manifest_version().is_none() || cache.refused_refs().is_some()
+                }
+                (FetchReason::Import(_), Some(_)) => cache.refused_refs().is_some(),
                 _ => cache.manifest_version().is_some(),
             },
             // A manifest can be large, and no other reason needs it.
@@ -265,12 +269,13 @@ impl Update<'_> {
         let trust = Trust::read(&self.context)?;
         let (mut published, mut has_changed) = (self.context.cache.manifest()?, false);
         if let Some(old) = &published {
-            self.refusals.replace(Refusals::standing(old.refused_refs()));
+            self.refusals
+                .replace(Refusals::standing(old.refused_refs()));
             if let Some(trust) = &trust
-                && let Some(new) = trust.reverify(old, guard)?
+                && let Some((staging, next)) = trust.reverify(old)?
             {
+                let new = self.publish(staging, next, guard)?;
                 has_changed = new.refs != old.refs || !self.context.cache.may_serve(old);
-                self.refusals.borrow_mut().after = new.refused_refs();
                 published = Some(new);
             }
         }
@@ -324,12 +329,7 @@ impl Update<'_> {
     }
 
     /// Makes the cache match the repository at `address`, and publishes it if the refs differ.
-    fn sync_from(
-        &self,
-        address: &Address,
-        refspecs: &Refspecs,
-        start: Start,
-    ) -> Result<Outcome> {
+    fn sync_from(&self, address: &Address, refspecs: &Refspecs, start: Start) -> Result<Outcome> {
         let (context, cache) = (&self.context, self.context.cache);
         let is_import = matches!(self.job.reason, FetchReason::Import(_));
         let (published, guard) = (start.published, start.guard);
@@ -396,7 +396,11 @@ impl Update<'_> {
                 submodules::fetch_missing(context, &staging, &mut next, base, &mut gc_roots)?;
             verify::restore_tags(base, &chosen, &mut next);
         }
-        gc_roots.extend(next.verification.iter().flat_map(|found| found.tags.values()));
+        gc_roots.extend(
+            next.verification
+                .iter()
+                .flat_map(|found| found.tags.values()),
+        );
         changed |= intact.is_none_or(|old| {
             (&old.refs, &old.default_branch) != (&next.refs, &next.default_branch)
         });
@@ -405,14 +409,19 @@ impl Update<'_> {
         }
 
         let gc = GcTask::prepare(context, base, &staging, &mut next);
-        let next = context.publish(staging, next, guard)?;
-        self.refusals.borrow_mut().after = next.refused_refs();
-        gc.finish(next, &gc_roots, guard);
+        gc.finish(self.publish(staging, next, guard)?, &gc_roots, guard);
         Ok(if changed {
             Outcome::Changed
         } else {
             Outcome::Unchanged
         })
+    }
+
+    /// Each publication that may move a ref goes through here.
+    fn publish(&self, staging: StagingRepo, next: Manifest, guard: &LockGuard) -> Result<Manifest> {
+        let published = self.context.publish(staging, next, guard)?;
+        self.refusals.borrow_mut().after = published.refused_refs();
+        Ok(published)
     }
 
     /// The value of [`Manifest::fingerprint`] after a complete update to `selection`.

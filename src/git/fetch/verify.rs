@@ -14,7 +14,6 @@ use crate::git::cache::verification::{Refusal, Verification};
 use crate::git::fs::unique_name;
 use crate::git::signing::{Keys, NOT_SIGNED, Verdict, Verifier};
 use crate::git::spec::refspec::{Advertisement, Refs, Refspecs, Selection, TAGS};
-use crate::lock::LockGuard;
 
 /// The keys that one update trusts. They are read once, when it starts.
 pub struct Trust<'a> {
@@ -39,13 +38,14 @@ impl<'a> Trust<'a> {
     /// The verdicts in `manifest`, if they are those of these keys.
     fn verdicts_in<'m>(&self, manifest: &'m Manifest) -> Option<&'m Verification> {
         let verification = manifest.verification.as_ref();
-        verification.filter(|found| found.signers == self.signers && found.keys == self.keys.digest())
+        verification
+            .filter(|found| found.signers == self.signers && found.keys == self.keys.digest())
     }
 
-    /// Publishes `old` again as these keys judge it, unless they have done so already.
+    /// What to publish in place of `old`, unless these keys have judged that already.
     ///
     /// This needs no remote, so a change of the keys also applies while that is down.
-    pub fn reverify(&self, old: &Manifest, guard: &LockGuard) -> Result<Option<Manifest>> {
+    pub fn reverify(&self, old: &Manifest) -> Result<Option<(StagingRepo, Manifest)>> {
         let (context, cache) = (self.context, self.context.cache);
         if self.verdicts_in(old).is_some() || !cache.is_intact(old) {
             return Ok(None);
@@ -63,7 +63,7 @@ impl<'a> Trust<'a> {
             ..old.clone()
         };
         self.choose_refs(targets, Some(old), &staging, &mut next)?;
-        context.publish(staging, next, guard).map(Some)
+        Ok(Some((staging, next)))
     }
 
     /// Sets the refs of `next`: each is at its target if that is signed, or else stays as `before`.
@@ -85,7 +85,9 @@ impl<'a> Trust<'a> {
         let last = before.map(served_objects).unwrap_or_default();
         let known = before.and_then(|before| self.verdicts_in(before));
         if let Some(known) = known {
-            let commits = last.iter().filter(|(name, _)| !known.tags.contains_key(*name));
+            let commits = last
+                .iter()
+                .filter(|(name, _)| !known.tags.contains_key(*name));
             judge.verdicts.extend(commits.map(|(_, &id)| (id, Ok(()))));
         }
         let mut refusal_of = |name: &str, object: Oid| -> Result<Option<String>> {
@@ -185,7 +187,10 @@ fn served_objects(manifest: &Manifest) -> Refs {
 }
 
 fn refusals(manifest: &Manifest) -> impl Iterator<Item = (&String, &Refusal)> {
-    manifest.verification.iter().flat_map(|found| &found.refused)
+    manifest
+        .verification
+        .iter()
+        .flat_map(|found| &found.refused)
 }
 
 /// As [`haves::previous_tips`], but a refused commit counts as its ref's tip, so that the server

@@ -3,14 +3,12 @@
 //! The packs also hold commits that no key has signed: ancestors, and those that were refused.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use git2::Oid;
+use git2::{Oid, Repository};
 
 use crate::git::cache::manifest::Manifest;
-use crate::git::cache::objects;
 use crate::git::cache::store::Cache;
-use crate::git::fs::repository_exists;
 use crate::git::signing::{Signers, Verdict, Verifier};
 use crate::git::{Error, Result};
 
@@ -18,65 +16,47 @@ use crate::git::{Error, Result};
 pub struct SignedIds {
     cache: Cache,
     verdicts: RefCell<HashMap<Oid, bool>>,
-    warnings: RefCell<Vec<String>>,
+    warnings: RefCell<BTreeSet<String>>,
 }
 
 impl SignedIds {
-    pub fn new(cache: &Cache) -> Self {
-        Self {
+    /// `None` if the remote has no signers. The tips of `manifest` are verified already.
+    pub fn of(cache: &Cache, manifest: &Manifest) -> Option<Self> {
+        cache.signers().map(|_| Self {
             cache: cache.clone(),
-            verdicts: RefCell::default(),
+            verdicts: RefCell::new(manifest.refs.values().map(|&tip| (tip, true)).collect()),
             warnings: RefCell::default(),
-        }
+        })
     }
 
-    /// Whether `commit` is a ref's verified tip or has a good signature, or neither is required.
-    pub fn admits(&self, manifest: &Manifest, commit: Oid) -> Result<bool> {
-        let Some(signers) = self.cache.signers() else {
-            return Ok(true);
-        };
+    pub fn admits(&self, repository: &Repository, commit: Oid) -> Result<bool> {
         if let Some(&known) = self.verdicts.borrow().get(&commit) {
             return Ok(known);
         }
-        let warn = |cause: String| {
-            let (warning, mut all) = (
-                format!("the commit {commit} is not served: {cause}"),
-                self.warnings.borrow_mut(),
-            );
-            if !all.contains(&warning) {
-                all.push(warning);
-            }
-        };
-        match self.verify(signers, manifest, commit) {
+        let cause = match self.verify(repository, commit) {
             Ok(verdict) => {
-                verdict.unwrap_or_else(|reason| warn(format!("it {reason}")));
                 self.verdicts.borrow_mut().insert(commit, verdict.is_ok());
-                Ok(verdict.is_ok())
+                match verdict {
+                    Ok(()) => return Ok(true),
+                    Err(reason) => format!("it {reason}"),
+                }
             }
-            // An update has replaced the repository, so the reader tries again.
-            Err(error @ Error::Git(_))
-                if !repository_exists(&self.cache.repository_folder(manifest)) =>
-            {
-                Err(error)
-            }
+            Err(error @ Error::Git(_)) => return Err(error),
             // A missing file or program must not fail the other remotes of a saltenv.
-            Err(error) => {
-                warn(error.to_string());
-                Ok(false)
-            }
-        }
+            Err(error) => error.to_string(),
+        };
+        let warning = format!("the commit {commit} is not served: {cause}");
+        self.warnings.borrow_mut().insert(warning);
+        Ok(false)
     }
 
-    fn verify(&self, signers: &Signers, manifest: &Manifest, commit: Oid) -> Result<Verdict> {
-        if manifest.refs.values().any(|&tip| tip == commit) {
-            return Ok(Ok(()));
-        }
-        let (keys, check) = (signers.read()?, || Ok(()));
-        let repository = objects::open(&self.cache.repository_folder(manifest))?;
-        Verifier::new(&keys, self.cache.folder(), &check).verify(&repository, commit)
+    fn verify(&self, repository: &Repository, commit: Oid) -> Result<Verdict> {
+        let keys = self.cache.signers().map(Signers::read).transpose()?;
+        let (keys, check) = (keys.unwrap_or_default(), || Ok(()));
+        Verifier::new(&keys, self.cache.folder(), &check).verify(repository, commit)
     }
 
-    pub fn take_warnings(&self) -> Vec<String> {
+    pub fn take_warnings(&self) -> BTreeSet<String> {
         self.warnings.take()
     }
 }

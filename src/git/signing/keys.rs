@@ -6,7 +6,7 @@ use crate::git::spec::digest;
 use crate::git::{Error, Result};
 
 const ARMOR: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----";
-/// The first byte of a binary OpenPGP public key, in each of the packet header's forms.
+/// The first byte of a binary PGP public key, in each of the packet header's forms.
 const KEY_PACKET_TAGS: [u8; 4] = [0x98, 0x99, 0x9a, 0xc6];
 
 /// A remote's `signers`: it serves only what a key in one of these files has signed.
@@ -57,7 +57,7 @@ fn unusable(file: &Path, cause: &str) -> Error {
 pub struct Keys {
     /// The lines of an allowed-signers file, as ssh-keygen(1) describes it.
     pub(super) ssh: String,
-    /// The content of each file that has OpenPGP keys.
+    /// The content of each file that has PGP keys.
     pub(super) openpgp: Vec<Vec<u8>>,
     /// The hash of each file.
     hashes: String,

@@ -1,4 +1,4 @@
-//! Verifies OpenPGP signatures with `gpg`, in a keyring that has only the listed keys.
+//! Verifies PGP signatures with `gpg`, in a keyring that has only the listed keys.
 
 use super::keys::Keys;
 use super::signature::Signed;

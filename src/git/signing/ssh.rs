@@ -23,7 +23,9 @@ impl Ssh {
     /// As in git, the key must have been valid at the time that the object states.
     pub fn verify(&mut self, workspace: &Workspace, signed: &Signed) -> Result<Verdict> {
         let signature = workspace.write("signature", &signed.signature)?;
-        let time = signed.time().map(|time| format!("-Overify-time={}", format_time(time)));
+        let time = signed
+            .time()
+            .map(|time| format!("-Overify-time={}", format_time(time)));
         let run = |action: &[&str]| {
             let mut arguments = [action, &["-f", &self.allowed, "-s", &signature]].concat();
             arguments.extend(time.as_deref());

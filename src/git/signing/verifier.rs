@@ -45,7 +45,9 @@ impl<'a> Verifier<'a> {
     pub fn verify(&mut self, repository: &Repository, id: Oid) -> Result<Verdict> {
         (self.check)()?;
         if self.keys.is_empty() {
-            return Ok(Err("has no trusted signature: the signers files list no key"));
+            return Ok(Err(
+                "has no trusted signature: the signers files list no key",
+            ));
         }
         let odb = repository.odb()?;
         let object = odb.read(id)?;

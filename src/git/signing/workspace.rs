@@ -59,7 +59,9 @@ impl<'a> Workspace<'a> {
         command.env("LC_ALL", "C").env("TZ", "UTC");
         command.input = input.to_vec();
         let failure = |cause: &str| {
-            Error::Refused(format!("its signatures need {program}, which fails: {cause}"))
+            Error::Refused(format!(
+                "its signatures need {program}, which fails: {cause}"
+            ))
         };
         let deadline = Instant::now() + TIMEOUT;
         let output = command.run(|_| {
@@ -68,8 +70,8 @@ impl<'a> Workspace<'a> {
             }
             (self.check)()
         })?;
-        let [stdout, stderr] =
-            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+        let [stdout, stderr] = [&output.stdout, &output.stderr]
+            .map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         if SHELL_STATUSES.contains(&output.status) {
             return Err(failure(&format!("status {}, {stderr}", output.status)));
         }

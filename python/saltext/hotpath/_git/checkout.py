@@ -59,8 +59,18 @@ class CheckoutRemote(Remote, abc.ABC):
         )
         return None
 
+    def resolve_or_withdraw(self, checkout: str, *, fetch: bool) -> Resolved | None:
+        """Resolve the configured ref. With signers and no commit, empty the folder `checkout`."""
+        found = None
+        try:
+            found = self.resolve(self.branch, configured=True, fetch=fetch)
+        finally:
+            if found is None and self.connection.signers:
+                self.native.withdraw(checkout)
+        return found
+
     def _refusal(self, ref: str) -> str | None:
-        """Return why the signers keep `ref`, or else the fallback, from being served, if they do."""
+        """Return why the signers keep `ref` or the fallback from being served, if they do."""
         if not self.connection.signers or self.native.revision() is None:
             return None
         self.log_warnings()

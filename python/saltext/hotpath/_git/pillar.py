@@ -37,7 +37,7 @@ class PillarRemote(CheckoutRemote):
         return shared if self._has_signers_of_twin() else f"{shared}\n{self.connection.signers}"
 
     def _has_signers_of_twin(self) -> bool:
-        """Return whether the first entry that shares this cache has the same signers, if any does."""
+        """Return False if the config's first entry for this branch and URL has other signers."""
         if self.opts.get(config.GIT_REMOTES.key):
             own = GitRemote.without_login(self.options.written)
             for entry in configured.entries(self.role, configured.without_on_demand(self.opts)):

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from saltext.hotpath import config
 from saltext.hotpath._core import alerts
+
+if TYPE_CHECKING:
+    from saltext.hotpath._native import GitReport
 
 log = logging.getLogger(__name__)
 
 #: The most refs that the log, an alert or the status names. Each also gives the total.
 MAX_NAMED = 20
+
+#: A `Refused`, as the native module returns it.
+Fields = tuple[str, str, str, Optional[str]]
 
 
 class Refused(NamedTuple):
@@ -29,8 +35,8 @@ class Refused(NamedTuple):
         return f"{self.ref} {effect}, since {self.commit} {self.reason}"
 
 
-def parse(fields: Iterable[tuple[str, str, str, str | None]]) -> list[Refused]:
-    return [Refused(*items) for items in fields]
+def parse(fields: Iterable[Fields] | None) -> list[Refused]:
+    return [Refused(*items) for items in fields or ()]
 
 
 def summary(refused: Sequence[Refused], total: int | None = None) -> str:
@@ -39,33 +45,29 @@ def summary(refused: Sequence[Refused], total: int | None = None) -> str:
     return "; ".join(map(str, named)) + (f"; and {more} more refs are refused" if more else "")
 
 
-def as_data(refused: Sequence[Refused]) -> list[dict[str, Any]]:
-    return [one._asdict() for one in refused[:MAX_NAMED]]
+def describe(refused: Sequence[Refused]) -> dict[str, Any]:
+    """Return the keys that the status and the alert have in common."""
+    return {
+        "refused": [one._asdict() for one in refused[:MAX_NAMED]],
+        "refused_total": len(refused),
+    }
 
 
-def report(
-    opts: config.Opts,
-    remote: dict[str, str],
-    folder: str,
-    change: tuple[list[Refused], list[Refused]],
-    *,
-    is_explicit: bool,
+def announce(
+    opts: config.Opts, role: str, remote: str, folder: str, report: GitReport, *, repeat: bool
 ) -> None:
-    """Log and alert each refusal once. Whoever asks for an update is told of the old ones too.
-
-    `remote` has the ``role`` and the ``remote``, and `change` the refusals before and after.
-    """
-    before, after = change
-    known = set(before)
-    new = [one for one in after if one not in known]
-    if shown := (new + [one for one in after if one in known] if is_explicit else new):
+    """Log and alert the refusals that are new. With `repeat`, log the older ones too."""
+    known, refused = set(parse(report.refused_before)), parse(report.refused)
+    refused.sort(key=known.__contains__)
+    new = [one for one in refused if one not in known]
+    if shown := refused if repeat else new:
         log.error(
             "Refusing commits of %s remote '%s' that have no trusted signature: %s",
-            *(remote["role"], remote["remote"], summary(shown)),
+            *(role, remote, summary(shown)),
         )
-    subject = f"signatures of {folder}"
+    subject, data = f"signatures of {folder}", {"role": role, "remote": remote}
     if new:
-        data = {"error": summary(new), "refs": as_data(new), "total": len(after)}
-        alerts.fire(opts, "git/signature/refused", subject, {**remote, **data})
-    elif before and not after:
-        alerts.fire(opts, "git/signature/recovered", subject, remote)
+        details = {"error": summary(new), **describe(refused)}
+        alerts.fire(opts, "git/signature/refused", subject, {**data, **details})
+    elif known and not refused:
+        alerts.fire(opts, "git/signature/recovered", subject, data)

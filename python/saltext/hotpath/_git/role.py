@@ -71,7 +71,7 @@ class GitRole(abc.ABC, Generic[R]):
         """Return stock's clone if that is newer, or the cache itself if it awaits verification."""
         clone, native = remote.newer_stock_clone(self.cache_root), remote.native
         if not clone and remote.connection.signers and native.last_filled():
-            return None if native.is_servable() else native.folder
+            return native.folder if native.revision() is None else None
         return clone
 
     def _reject_duplicates(self) -> None:

@@ -6,6 +6,7 @@ that is one reason for which stock may be serving.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -92,16 +93,20 @@ def why_stock_serves(role: str, opts: config.Opts) -> str:
     return _git.why_left_to_stock(role, opts) or "its caller needs Salt's own classes"
 
 
-def left_for_stock(role: str, opts: config.Opts, entries: Iterable[object]) -> list[object]:
-    """Return the `entries` that need no signature, and report each of the others."""
-    kept = []
+def left_for_stock(stock: Any, entries: Iterable[object]) -> list[object]:
+    """Return the `entries` that a ``GitBase`` of Salt's may serve, and report the others."""
+    role, opts, kept = stock.role, stock.opts, []
     for entry in entries:
         if of_entry(role, opts, entry) is None:
             kept.append(entry)
             continue
+        # Stock would go on listing the remote's saltenvs from this file.
+        with contextlib.suppress(OSError, AttributeError):
+            os.remove(stock.env_cache)
         message = (
             f"{role} remote '{redact.remote(written(entry))}' is not served: it has signers, and "
-            f"Salt's own providers verify no signature. Those run since {why_stock_serves(role, opts)}"
+            "Salt's own providers verify no signature. "
+            f"Those run since {why_stock_serves(role, opts)}"
         )
         if role == "git_pillar" and (pillar_compile := scope.pillar_compile.get()):
             pillar_compile.fail(message)

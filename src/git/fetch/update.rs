@@ -25,7 +25,7 @@ use crate::git::cache::verification::Refusals;
 use crate::git::config::Settings;
 use crate::git::error::with_path;
 use crate::git::fs::unique_name;
-use crate::git::net::{self, FetchControl};
+use crate::git::net::FetchControl;
 use crate::git::spec::redact::without_login;
 use crate::git::spec::refspec::{Refs, Refspecs, Selection};
 use crate::git::spec::url::Address;
@@ -224,7 +224,10 @@ impl Update<'_> {
         {
             return Ok(Some(Outcome::Locked(holder)));
         }
-        let address = net::resolve_url(&self.context.settings.url)?;
+        let address = self
+            .context
+            .transport()
+            .resolve(&self.context.settings.url)?;
         let selection = download::list_refs(&self.context, &address, &self.refspecs)?;
         let published = self.context.cache.manifest()?;
         let has_changed =
@@ -296,7 +299,7 @@ impl Update<'_> {
 
     fn fetch(&self, start: Start) -> Result<Outcome> {
         let context = &self.context;
-        let address = net::resolve_url(&context.settings.url)?;
+        let address = context.transport().resolve(&context.settings.url)?;
         let sync = || self.sync_from(&address, &self.refspecs, start);
         match sync() {
             Err(error) if shallow::is_unsupported(&error) => {

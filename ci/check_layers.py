@@ -26,7 +26,7 @@ Layers = Mapping[str, Sequence[str]]
 
 RUST_LAYERS: Layers = {
     "": (". python", "git", "lock request service watch", "msgpack sys"),
-    "git": (".", "remote", "fetch", "net read", "cache", "config fs", "spec", "error"),
+    "git": (".", "remote", "fetch", "net read", "cache", "config fs", "signing", "spec", "error"),
     "request": (".", "broker client"),
     "request/broker": (".", "server", "net sched", "classify", "storage", "limits peer_id"),
 }

@@ -18,6 +18,7 @@
 //! | `net`, `read` | The transports; the file server's and pillar's reads |
 //! | `cache` | A remote's folder and the files in it |
 //! | `config`, `fs` | A remote's settings; file helpers |
+//! | `signing` | Verifies signatures |
 //! | `spec`, `error` | URLs, refspecs and hashes; the error type |
 //!
 //! `docs/internals/git-provider.md` describes the files on disk and the fetch policy.
@@ -30,11 +31,13 @@ mod fs;
 mod net;
 mod read;
 mod remote;
+mod signing;
 mod spec;
 
 pub use cache::health::{Failure, FetchHealth, HealthChange};
 pub use cache::manifest::RefKinds;
 pub use cache::store::Cache;
+pub use cache::verification::RefusedRef;
 pub use config::{Access, Depth, KnownHosts, Settings};
 pub use error::{Error, Result};
 pub use fetch::outcome::{FetchReport, Outcome};
@@ -46,5 +49,7 @@ pub use read::reader::Reader;
 pub use read::saltenv::{Found, Layer, Listed, Listing, Saltenv};
 pub use read::shared::{Detach, SharedReader};
 pub use read::snapshot::Snapshot;
+pub use read::withdraw::withdraw;
 pub use remote::{CacheStatus, Remote};
+pub use signing::Signers;
 pub use spec::redact::{redact, without_login};

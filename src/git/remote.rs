@@ -8,11 +8,13 @@ use git2::Oid;
 use super::cache::health::FetchHealth;
 use super::cache::manifest::RefKinds;
 use super::cache::store::Cache;
+use super::cache::verification::RefusedRef;
 use super::config::Settings;
 use super::fetch::policy::FetchReason;
 use super::fetch::update::FetchJob;
 use super::net;
 use super::read::shared::{Detach, SharedReader};
+use super::signing::Signers;
 
 /// One configured remote: its settings, its cache, and this process's reader of that cache.
 pub struct Remote {
@@ -23,9 +25,15 @@ pub struct Remote {
 
 impl Remote {
     /// Touches no file. Remotes with the same `role` and `identity` share a cache under `root`.
-    pub fn new(root: &Path, role: &str, identity: &str, settings: Settings) -> Self {
+    pub fn new(
+        root: &Path,
+        role: &str,
+        identity: &str,
+        settings: Settings,
+        signers: Option<Signers>,
+    ) -> Self {
         net::init(&Cache::libgit2_home(root, settings.is_guest));
-        let cache = Cache::new(root, role, identity);
+        let cache = Cache::new(root, role, identity).with_signers(signers);
         Self {
             reader: Arc::new(SharedReader::new(cache.clone(), settings.submodules)),
             settings: Arc::new(settings),
@@ -51,6 +59,8 @@ pub struct CacheStatus {
     pub commit: Option<Oid>,
     /// The total size of the cache's files.
     pub bytes: u64,
+    /// `None` unless the remote's signers have verified the cache.
+    pub refused: Option<Vec<RefusedRef>>,
 }
 
 impl CacheStatus {
@@ -62,9 +72,10 @@ impl CacheStatus {
         identity: &str,
         refs: &[String],
         kinds: &RefKinds,
+        signers: Option<Signers>,
     ) -> Self {
         net::init(&Cache::libgit2_home(root, false));
-        let cache = Cache::new(root, role, identity);
+        let cache = Cache::new(root, role, identity).with_signers(signers);
         SharedReader::new(cache.clone(), false).lend(runtime, |reader| {
             let resolve = |name: &String| reader.commit(name, kinds, true).transpose();
             Self {
@@ -72,6 +83,7 @@ impl CacheStatus {
                 health: cache.health(),
                 commit: refs.iter().find_map(resolve).and_then(Result::ok),
                 bytes: cache.size(),
+                refused: cache.refused_refs(),
             }
         })
     }

@@ -19,13 +19,14 @@ use pyo3::prelude::*;
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
 use super::errors::guarded;
+use super::git_signers::{RefusedFields, SignersFields, refused_fields};
 use super::objects;
 use crate::git::{
     self, Access, Cache, CacheStatus, Detach, FetchHealth, FetchPool, FetchReport, HealthChange,
     KnownHosts, Layer, Layout, Listed, Lookup, LookupBackoff, Outcome, Reader, RefKinds, Remote,
     Saltenv, Settings, Snapshot, TransportKind,
 };
-use crate::sys::fork::{ProcessLocal, lock};
+use crate::sys::fork::{ProcessLocal, lock, with_guarded_library_locks};
 
 create_exception!(saltext.hotpath._native, GitError, PyOSError);
 
@@ -75,6 +76,7 @@ struct Connection {
     timeout: u64,
     global_lock: bool,
     is_guest: bool,
+    signers: Option<SignersFields>,
 }
 
 impl From<Connection> for Settings {
@@ -117,8 +119,22 @@ struct GitRemote(Remote);
 #[pymethods]
 impl GitRemote {
     #[new]
-    fn new(cache: PathBuf, role: &str, identity: &str, connection: Connection) -> PyResult<Self> {
-        call(|| Ok(Self(Remote::new(&cache, role, identity, connection.into()))))
+    fn new(
+        cache: PathBuf,
+        role: &str,
+        identity: &str,
+        mut connection: Connection,
+    ) -> PyResult<Self> {
+        let signers = connection.signers.take().map(Into::into);
+        call(|| {
+            Ok(Self(Remote::new(
+                &cache,
+                role,
+                identity,
+                connection.into(),
+                signers,
+            )))
+        })
     }
 
     #[staticmethod]
@@ -148,6 +164,15 @@ impl GitRemote {
 
     fn health(&self) -> PyResult<GitHealth> {
         call(|| Ok(self.0.cache.health().into()))
+    }
+
+    fn refused_refs(&self) -> PyResult<Option<Vec<RefusedFields>>> {
+        call(|| Ok(self.0.cache.refused_refs().map(refused_fields)))
+    }
+
+    #[staticmethod]
+    fn withdraw(py: Python, checkout: PathBuf) -> PyResult<()> {
+        call(|| py.detach(|| with_guarded_library_locks(|| git::withdraw(&checkout))))
     }
 
     fn last_filled(&self) -> f64 {
@@ -308,6 +333,7 @@ struct GitCacheStatus {
     health: Py<GitHealth>,
     commit: Option<String>,
     cache_bytes: u64,
+    refused: Option<Vec<RefusedFields>>,
 }
 
 #[pyfunction]
@@ -318,11 +344,13 @@ fn git_cache_status(
     identity: &str,
     refs: Vec<String>,
     ref_types: Vec<String>,
+    signers: Option<SignersFields>,
 ) -> PyResult<GitCacheStatus> {
+    let signers = signers.map(Into::into);
     let kinds = RefKinds::parse(&ref_types);
     let status = call(|| {
         Ok(CacheStatus::read(
-            &py, &cache, role, identity, &refs, &kinds,
+            &py, &cache, role, identity, &refs, &kinds, signers,
         ))
     })?;
     Ok(GitCacheStatus {
@@ -330,6 +358,7 @@ fn git_cache_status(
         health: Py::new(py, GitHealth::from(status.health))?,
         commit: status.commit.map(|id| id.to_string()),
         cache_bytes: status.bytes,
+        refused: status.refused.map(refused_fields),
     })
 }
 
@@ -430,6 +459,8 @@ struct GitReport {
     started_failing: bool,
     recovered_after: Option<f64>,
     dead_holder: Option<(Option<u32>, f64)>,
+    refused_before: Vec<RefusedFields>,
+    refused: Vec<RefusedFields>,
 }
 
 impl From<(usize, FetchReport)> for GitReport {
@@ -445,6 +476,8 @@ impl From<(usize, FetchReport)> for GitReport {
             outcome,
             message,
             notices: report.notices,
+            refused_before: refused_fields(report.refusals.before),
+            refused: refused_fields(report.refusals.after),
             started_failing: report.health_change == Some(HealthChange::Failing),
             recovered_after: match report.health_change {
                 Some(HealthChange::Recovered { after }) => Some(after.as_secs_f64()),

@@ -6,6 +6,7 @@ mod client;
 mod codec;
 mod errors;
 mod git;
+mod git_signers;
 mod lock;
 mod objects;
 

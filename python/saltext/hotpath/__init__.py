@@ -97,12 +97,40 @@ def _leave_work_to_stock(loader_class: Any, reason: str) -> None:
             if (named or opts.get("hotpath")) and not has_logged:
                 has_logged = True
                 logging.getLogger(__name__).error("Stock Salt runs, since %s", reason)
+            if _may_have_signers(opts):
+                _withhold_git_remotes(opts, reason)
             with contextlib.suppress(TypeError):
                 for key in named:
                     opts[key] = None
         stock(self, module_dirs, opts, *args, **kwargs)
 
     loader_class.__init__ = __init__
+
+
+def _may_have_signers(opts: Any) -> bool:
+    is_global = opts.get("hotpath_git_signers") not in (None, False, "", [], ())
+    return is_global or "sign" in str(opts.get("hotpath_git_remotes")).lower()
+
+
+def _withhold_git_remotes(opts: Any, reason: str) -> None:
+    """Let stock serve no git remote. The code that tells which have signers may be damaged."""
+    message = f"No git remote is served, since the config has signers and {reason}"
+    # Without a provider, winrepo's runner clones these by itself.
+    with contextlib.suppress(TypeError):
+        opts.update(winrepo_remotes=[], winrepo_remotes_ng=[])
+
+    def init_remotes(self: Any, *_args: Any, **_kwargs: Any) -> None:
+        self.remotes = []
+        with contextlib.suppress(OSError):
+            os.remove(self.env_cache)
+
+    def checkout(*_args: Any, **_kwargs: Any) -> None:
+        raise RuntimeError(message)  # Salt lists this in the pillar's ``_errors``.
+
+    gitfs = importlib.import_module("salt.utils.gitfs")
+    if gitfs.GitBase.init_remotes.__module__ != __name__:
+        logging.getLogger(__name__).error("%s", message)
+        gitfs.GitBase.init_remotes, gitfs.GitPillar.checkout = init_remotes, checkout
 
 
 failure = _install_hooks()

@@ -11,6 +11,8 @@ from saltext.hotpath._broker.report import Statistics
 from saltext.hotpath._git.fileserver import Layer
 from saltext.hotpath._git.options import Connection
 from saltext.hotpath._git.pillar import Layout
+from saltext.hotpath._git.refusals import Fields as RefusedFields
+from saltext.hotpath._git.signers import Signers
 
 __all__ = [
     "ClientHandle",
@@ -237,6 +239,11 @@ class GitRemote:
         """
     def last_snapshot(self, reference: str, layout: Layout) -> GitSnapshot | None:
         """Return what `snapshot` last returned for `reference`. This needs no free space."""
+    def refused_refs(self) -> list[RefusedFields] | None:
+        """What the remote's signers have refused. None unless they have verified the cache."""
+    @staticmethod
+    def withdraw(checkout: str) -> None:
+        """Remove the files that git tracks in the folder `checkout`."""
     def export(self, commit: str, target: str) -> None:
         """Atomically replace the folder `target` with a checkout of the commit."""
     def chunk(self, blob: str, offset: int, length: int) -> bytes: ...
@@ -282,9 +289,17 @@ class GitCacheStatus:
         """The commit of the first of the given refs that the cache has."""
     @property
     def cache_bytes(self) -> int: ...
+    @property
+    def refused(self) -> list[RefusedFields] | None:
+        """See `GitRemote.refused_refs`."""
 
 def git_cache_status(
-    cache: str, role: str, identity: str, refs: list[str], ref_types: list[str]
+    cache: str,
+    role: str,
+    identity: str,
+    refs: list[str],
+    ref_types: list[str],
+    signers: Signers | None,
 ) -> GitCacheStatus:
     """Read the cache that a `GitRemote` with the same first three arguments would use.
 
@@ -351,6 +366,10 @@ class GitReport:
         """Who holds the lock, or why the update failed."""
     @property
     def notices(self) -> list[str]: ...
+    @property
+    def refused_before(self) -> list[RefusedFields]: ...
+    @property
+    def refused(self) -> list[RefusedFields]: ...
     @property
     def started_failing(self) -> bool: ...
     @property

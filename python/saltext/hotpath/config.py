@@ -207,6 +207,7 @@ GIT_REMOTES = Nested("hotpath_git_remotes", ())
 GIT_PARALLEL = Number("hotpath_git_parallel", 16, minimum=1)
 GIT_KNOWN_HOSTS = Paths("hotpath_git_known_hosts", ())
 GIT_STRICT_HOST_KEYS = Switch("hotpath_git_strict_host_keys", False, if_unclear=True)
+GIT_SIGNERS = Nested("hotpath_git_signers", ())
 GIT_SUBMODULES = Switch("hotpath_git_submodules", False, if_unclear=False)
 
 REQUEST_BACKLOG_MB = Number("hotpath_request_backlog_mb", 512, minimum=1)

@@ -15,3 +15,4 @@ mod shallow;
 mod stall;
 mod submodules;
 pub mod update;
+mod verify;

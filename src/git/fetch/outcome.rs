@@ -1,6 +1,7 @@
 //! How an update ended.
 
 use crate::git::cache::health::HealthChange;
+use crate::git::cache::verification::Refusals;
 use crate::lock::Holder;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,4 +24,5 @@ pub struct FetchReport {
     pub health_change: Option<HealthChange>,
     /// The dead process from which the update lock was taken over.
     pub dead_holder: Option<Holder>,
+    pub refusals: Refusals,
 }

@@ -12,6 +12,7 @@ use super::outcome::{FetchReport, Outcome};
 use super::stall::StallDetector;
 use super::update::FetchJob;
 use crate::git::Error;
+use crate::git::cache::verification::Refusals;
 use crate::git::net::{AbortReason, FetchControl};
 use crate::sys::owner::Owner;
 use crate::sys::{self, fork};
@@ -185,5 +186,6 @@ fn report_failure(job: &FetchJob, duration: Duration, error: &Error) -> FetchRep
         notices: Vec::new(),
         health_change: change.ok().flatten(),
         dead_holder: None,
+        refusals: Refusals::default(),
     }
 }

@@ -36,6 +36,8 @@ pub fn list_refs(path: &Path, refspecs: &Refspecs) -> Result<Advertisement> {
             if odb.read_header(target)?.1 == ObjectType::Tag {
                 target = reference.peel(ObjectType::Any)?.id();
             }
+            let tag = reference.target().filter(|&own| own != target);
+            (advertised.tag_objects).extend(tag.map(|tag| (name.to_owned(), tag)));
         }
         advertised.refs.insert(name.to_owned(), target);
     }

@@ -99,10 +99,11 @@ impl Transport<'_> {
         staging: &StagingRepo,
     ) -> Result<Advertisement> {
         let known = request.known.odb()?;
-        // The advertised tags are peeled, so a tag object whose commit we have is never asked for.
+        // Without signers, a tag object whose commit we have is never asked for.
         let choose_wants = |advertised: &Advertisement| {
             let mut asked = HashSet::new();
             let missing = advertised.refs.iter().filter(|&(name, &id)| {
+                let id = request.refspecs.wanted_object(advertised, name, id);
                 !objects::has(&known, id) && request.refspecs.wants(name) && asked.insert(id)
             });
             missing.map(|(name, _)| name.clone()).collect()

@@ -40,7 +40,9 @@ pub fn advertisement(remote: &Remote) -> Result<Advertisement> {
         // An annotated tag is followed by its peeled entry, `<name>^{}`, which overwrites it.
         let name = name.map(|name| name.strip_suffix("^{}").unwrap_or(name));
         if let Some(name) = name.filter(|name| git2::Reference::is_valid_name(name)) {
-            advertised.refs.insert(name.to_owned(), target);
+            if let Some(tag) = advertised.refs.insert(name.to_owned(), target) {
+                advertised.tag_objects.insert(name.to_owned(), tag);
+            }
             if name == HEAD {
                 advertised.default_branch = symref_target.map(str::to_owned);
             }

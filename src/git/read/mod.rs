@@ -8,6 +8,7 @@
 //! - winrepo gets a checkout outside the cache, from [`export`].
 
 pub mod blobs;
+mod by_id;
 mod checkout;
 mod export;
 mod filters;
@@ -20,3 +21,4 @@ pub mod saltenv;
 pub mod shared;
 pub mod snapshot;
 mod tree;
+pub mod withdraw;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use git2::Oid;
 
+use super::by_id::SignedIds;
 use super::tree::{self, Trees};
 use crate::git::Result;
 use crate::git::cache::manifest::{Manifest, RefKind, RefKinds};
@@ -27,8 +28,10 @@ pub struct OpenCache {
 
 impl OpenCache {
     pub fn open(cache: &Cache, manifest: Manifest, submodules: bool) -> Result<Self> {
+        let mut trees = Trees::open(&cache.repository_folder(&manifest), submodules)?;
+        trees.signed_ids = SignedIds::of(cache, &manifest);
         Ok(Self {
-            trees: Trees::open(&cache.repository_folder(&manifest), submodules)?,
+            trees,
             blobs_folder: cache.blobs_folder(),
             verified: HashMap::new(),
             warnings: Vec::new(),

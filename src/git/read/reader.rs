@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use git2::Oid;
 
+use super::by_id::SignedIds;
 use super::layout::Layout;
 use super::open_cache::{OpenCache, try_zeroed};
 use super::snapshot::{Snapshot, Snapshots};
@@ -61,6 +62,7 @@ impl Reader {
             return Ok(());
         }
         match self.cache.manifest()? {
+            Some(manifest) if !self.cache.may_serve(&manifest) => self.open = None,
             Some(manifest) => {
                 // The old packs are closed first, so that the number of descriptors never doubles.
                 self.open = None;
@@ -185,7 +187,14 @@ impl Reader {
         };
         let snapshots = Snapshots::of(&self.cache);
         let last = Owner::of(self.cache.folder()).run(|| snapshots.last_served(reference, layout));
-        last.ok().flatten().or_else(legacy_snapshot)
+        let last = last.ok().flatten();
+        if self.cache.signers().is_some() {
+            // The snapshot may be from before the setting, or of a key that has been removed.
+            let (snapshot, commit) = last?;
+            let signed = self.open.as_ref()?.trees.commit(&commit).ok()?;
+            return signed.map(|_| snapshot);
+        }
+        last.map(|(snapshot, _)| snapshot).or_else(legacy_snapshot)
     }
 
     /// Atomically replaces the folder `target` with a checkout of `commit`.
@@ -237,8 +246,15 @@ impl Reader {
 
     /// The warnings for the operator that reads have collected since the last call.
     pub fn take_warnings(&mut self) -> Vec<String> {
-        let open = self.open.as_mut();
-        open.map_or_else(Vec::new, |open| std::mem::take(&mut open.warnings))
+        let Some(open) = &mut self.open else {
+            return Vec::new();
+        };
+        let of_ids = open
+            .trees
+            .signed_ids
+            .iter()
+            .flat_map(SignedIds::take_warnings);
+        open.warnings.drain(..).chain(of_ids).collect()
     }
 }
 

@@ -235,10 +235,12 @@ impl Snapshots {
         Ok(())
     }
 
-    /// The snapshot that was last served for `reference`, if it is intact. This needs no free space.
-    pub fn last_served(&self, reference: &str, layout: &Layout) -> Option<Snapshot> {
+    /// The snapshot that was last served for `reference`, if it is intact, and its commit. This
+    /// needs no free space.
+    pub fn last_served(&self, reference: &str, layout: &Layout) -> Option<(Snapshot, String)> {
         let served_path = self.served_path(reference, layout);
-        self.reopen(&Served::read(&served_path).ok()??, &served_path, layout)
+        let served = Served::read(&served_path).ok()??;
+        Some((self.reopen(&served, &served_path, layout)?, served.commit))
     }
 
     fn reopen(&self, served: &Served, served_path: &Path, layout: &Layout) -> Option<Snapshot> {

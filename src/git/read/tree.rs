@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use git2::{Blob, ErrorCode, ObjectType, Oid, Repository, TreeEntry};
 
+use super::by_id::SignedIds;
 use crate::git::cache::objects;
 use crate::git::fs::repository_exists;
 use crate::git::{Error, Result};
@@ -75,6 +76,8 @@ pub struct Trees {
     repository: Repository,
     folder: PathBuf,
     submodules: bool,
+    /// If set, a commit is found by its id only if this admits it.
+    pub signed_ids: Option<SignedIds>,
 }
 
 impl Trees {
@@ -83,6 +86,7 @@ impl Trees {
             repository: objects::open(folder)?,
             folder: folder.to_owned(),
             submodules,
+            signed_ids: None,
         })
     }
 
@@ -105,7 +109,10 @@ impl Trees {
             return Ok(None);
         }
         match self.repository.find_commit_by_prefix(digits) {
-            Ok(commit) => Ok(Some(commit.id())),
+            Ok(commit) => Ok(match &self.signed_ids {
+                Some(ids) if !ids.admits(&self.repository, commit.id())? => None,
+                _ => Some(commit.id()),
+            }),
             Err(error) if matches!(error.code(), ErrorCode::NotFound | ErrorCode::Ambiguous) => {
                 self.not_found()
             }

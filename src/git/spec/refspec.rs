@@ -80,6 +80,7 @@ pub struct Refspecs {
     mappings: Vec<(String, String)>,
     /// The patterns of negative refspecs, which start with `^`.
     exclusions: Vec<String>,
+    wants_tag_objects: bool,
 }
 
 impl Refspecs {
@@ -95,7 +96,20 @@ impl Refspecs {
         Self {
             mappings,
             exclusions,
+            wants_tag_objects: false,
         }
+    }
+
+    /// If `wanted`, the target of an annotated tag that a refspec matches is the tag's own object.
+    pub fn with_tag_objects(mut self, wanted: bool) -> Self {
+        self.wants_tag_objects = wanted;
+        self
+    }
+
+    /// The object to fetch for the advertised ref `name`, which leads to `peeled`.
+    pub fn wanted_object(&self, advertised: &Advertisement, name: &str, peeled: Oid) -> Oid {
+        let tag = advertised.tag_objects.get(name);
+        *tag.filter(|_| self.wants_tag_objects).unwrap_or(&peeled)
     }
 
     pub fn select(&self, advertised: &Advertisement) -> Selection {
@@ -108,6 +122,7 @@ impl Refspecs {
             if local.peek().is_none() && (name == HEAD || name.starts_with(TAGS)) {
                 selection.followed.insert(name.clone(), target);
             }
+            let target = self.wanted_object(advertised, name, target);
             let tag = advertised.tag_objects.get(name);
             for name in local {
                 selection

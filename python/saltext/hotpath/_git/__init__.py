@@ -50,6 +50,11 @@ def is_named(role: str, opts: config.Opts) -> bool:
     return str(opts.get(f"{role}_provider")).strip().lower() == NAME
 
 
+def may_have_signers(opts: config.Opts) -> bool:
+    """Return whether to ask `signers` about a remote. This spares most programs its import."""
+    return any(opts.get(it.key) is not None for it in (config.GIT_SIGNERS, config.GIT_REMOTES))
+
+
 def may_be_commit_id(name: str) -> bool:
     return re.fullmatch("[0-9a-fA-F]{4,40}", name) is not None
 

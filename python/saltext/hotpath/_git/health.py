@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from saltext.hotpath import _git, config
 from saltext.hotpath._git.configured import entries as configured_entries
@@ -32,6 +32,8 @@ class Configured(TypedDict):
     transport: str
     #: The folder in stock's cache whose locks stop this remote's updates, if there is one.
     stock_locks: str | None
+    #: The items of its `Signers`, if it has any. Release 0.1.0 did not store this.
+    signers: Sequence[Any] | None
 
 
 class RemoteHealth(NamedTuple):
@@ -59,6 +61,8 @@ class RemoteHealth(NamedTuple):
     #: ``builtin`` or ``git``. None under a stock provider.
     transport: str | None = None
     stock_locks: str | None = None
+    #: None without signers. Else ``verified``, ``refused`` and ``refused_total``.
+    signatures: dict[str, Any] | None = None
 
 
 def remotes(opts: config.Opts) -> list[RemoteHealth]:
@@ -83,6 +87,7 @@ def configured(opts: config.Opts) -> list[Configured]:
             ref_types=remote.ref_types,
             transport=remote.connection.transport,
             stock_locks=_stock_locks(remote),
+            signers=remote.connection.signers,
         )
         for remote in _served(opts)
     ]
@@ -122,12 +127,19 @@ def _stock_locks(remote: Remote) -> str | None:
 
 
 def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
+    from saltext.hotpath._git import refusals
     from saltext.hotpath._git.remote import cache_folder
+    from saltext.hotpath._git.signers import Signers
     from saltext.hotpath._native import git_cache_status
 
     location = (cache_folder(opts), entry["role"], entry["identity"])
-    cache = git_cache_status(*location, entry["refs"], entry["ref_types"])
-    health = cache.health
+    signers = Signers(*items) if (items := entry.get("signers")) else None
+    cache = git_cache_status(*location, entry["refs"], entry["ref_types"], signers)
+    health, refused = cache.health, refusals.parse(cache.refused)
+    last_error, last_error_time = health.last_error, health.last_error_time
+    if refused and not health.failing_since:
+        last_error, last_error_time = refusals.summary(refused), health.last_success
+    signatures = {"verified": cache.refused is not None, **refusals.describe(refused)}
     return RemoteHealth(
         role=entry["role"],
         url=entry["url"],
@@ -135,8 +147,8 @@ def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
         ref=entry["refs"][0],
         commit=cache.commit,
         last_success=health.last_success,
-        last_error=health.last_error,
-        last_error_time=health.last_error_time,
+        last_error=last_error,
+        last_error_time=last_error_time,
         failing_since=health.failing_since,
         duration=health.duration,
         cache_bytes=cache.cache_bytes,
@@ -144,4 +156,5 @@ def _describe(opts: config.Opts, entry: Configured) -> RemoteHealth:
         provider=_git.NAME,
         transport=entry.get("transport", "builtin"),
         stock_locks=entry.get("stock_locks"),
+        signatures=signatures if signers else None,
     )

@@ -17,6 +17,7 @@ from salt.exceptions import FileserverConfigError
 from saltext.hotpath import config
 from saltext.hotpath._core import log_once, redact, saved_config, store
 from saltext.hotpath._git import Declared, configured, may_be_commit_id, remote_settings, transports
+from saltext.hotpath._git.signers import Signers, choose
 from saltext.hotpath._native import GitRemote
 
 log = logging.getLogger(__name__)
@@ -117,6 +118,7 @@ class Connection:
     timeout: int
     global_lock: bool
     is_guest: bool
+    signers: Signers | None
 
 
 class Options:
@@ -274,7 +276,7 @@ class Options:
         return remote_settings.of(target, opts)
 
     def has_signers(self) -> bool:
-        return bool(self.own_settings().get("signers") or self._opts.get("hotpath_git_signers"))
+        return choose(self.own_settings(), self._opts) is not None
 
     def transport(self) -> str:
         return transports.resolve(self.own_settings().get("transport"), self.role, self._opts)
@@ -307,6 +309,7 @@ class Options:
             timeout=config.GIT_TIMEOUT.read(opts),
             global_lock=bool(opts.get(f"{self.role}_global_lock", True)),
             is_guest=store.is_guest(opts),
+            signers=choose(self.own_settings(), opts),
         )
 
     def _check_credentials(self) -> None:

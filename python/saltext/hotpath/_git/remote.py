@@ -18,7 +18,7 @@ from salt.exceptions import GitLockError
 
 from saltext.hotpath import config
 from saltext.hotpath._core import alerts, log_once
-from saltext.hotpath._git import NAME, NeedsStockError, scope
+from saltext.hotpath._git import NAME, NeedsStockError, refusals, scope
 from saltext.hotpath._git.options import Options, normalize_path
 from saltext.hotpath._native import (
     FetchReason,
@@ -230,6 +230,8 @@ def run_updates(
             for report in ended:
                 remote, reason = jobs[report.index]
                 _fire_alerts(remote, report)
+                who = (remote.role, remote.id, remote.native.folder)
+                refusals.announce(remote.opts, *who, report, repeat=reason == FetchReason.EXPLICIT)
                 results[remote.native.folder] = _log_outcome(remote, reason, report)
             yield results
 

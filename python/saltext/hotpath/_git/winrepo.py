@@ -39,7 +39,7 @@ class WinRepoRemote(CheckoutRemote):
 
     def checkout(self, fetch_on_fail: bool = True) -> str | None:
         try:
-            found = self.resolve(self.branch, configured=True, fetch=fetch_on_fail)
+            found = self.resolve_or_withdraw(self.target, fetch=fetch_on_fail)
             if found is None:
                 return None
             if not filters.stock_checkout(self, found.commit):

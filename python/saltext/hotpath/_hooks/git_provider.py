@@ -23,7 +23,10 @@ _BACKEND_KEYWORDS = {"per_remote_overrides", "per_remote_only", "init_remotes"}
 
 
 def wrap(gitfs: ModuleType) -> None:
-    # This is wrapped first, so that a master with ``*_provider: hotpath`` still starts, on a stock
+    # This must hold whatever else is wrong with Salt's code, so its shape is not checked.
+    gitfs.GitBase.init_remotes = _without_signed_remotes(gitfs.GitBase.init_remotes)
+
+    # This is wrapped next, so that a master with ``*_provider: hotpath`` still starts, on a stock
     # provider, if a check below fails and the part stands down.
     stock_verify = require(gitfs.GitBase, "verify_provider", "self")
     gitfs.GitBase.verify_provider = _ignoring_our_name(stock_verify)
@@ -141,6 +144,18 @@ def _arguments(given: dict[str, Any]) -> tuple[Any, Any, str | None, _git.Declar
     )
     cache_root = given.get("cache_root")
     return given["opts"], remotes or (), cache_root and os.fspath(cache_root), declared
+
+
+def _without_signed_remotes(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the remotes that have signers from stock's providers, which verify nothing."""
+
+    @functools.wraps(stock)
+    def init_remotes(self: Any, remotes: Any, *args: Any, **kwargs: Any) -> Any:
+        if _git.may_have_signers(self.opts):
+            remotes = _module("signers").left_for_stock(self, remotes)
+        return stock(self, remotes, *args, **kwargs)
+
+    return init_remotes
 
 
 def _ignoring_our_name(stock: Callable[[Any], None]) -> Callable[[Any], None]:

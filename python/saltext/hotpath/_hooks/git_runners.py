@@ -26,6 +26,11 @@ def wrap(lazy: ModuleType) -> None:
         is_ours = module_name in ("winrepo", "git_pillar") and self.tag == "runners"
         if is_ours and _git.serves(module_name, self.opts):
             _patch(mod, module_name)
+        elif is_ours and module_name == "winrepo" and _git.may_have_signers(self.opts):
+            # Without a provider, the runner would clone a remote whether or not it has signers.
+            signers = importlib.import_module(f"{_git.__name__}.signers")
+            if signers.requiring(module_name, self.opts):
+                _patch(mod, module_name)
         return stock(self, mod, module_name, *args, **kwargs)
 
     lazy.LazyLoader._process_virtual = process_virtual

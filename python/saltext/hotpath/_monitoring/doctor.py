@@ -12,6 +12,7 @@ from saltext.hotpath._monitoring import (
     install_checks,
     limit_checks,
     report,
+    signature_checks,
     status_checks,
 )
 from saltext.hotpath._monitoring.finding import SERIOUS, SEVERITIES, Finding
@@ -55,6 +56,8 @@ def _health_findings(
     yield from config_checks.idle_parts(opts, status)
     yield from status_checks.beacons(status)
     yield from status_checks.remotes(status)
+    yield from signature_checks.remotes(status)
+    yield from signature_checks.providers(opts, status)
     yield from status_checks.locks(status)
     yield from status_checks.broker(opts, status)
     yield from status_checks.unread_requests(status)

@@ -145,6 +145,8 @@ def remotes(status: Status) -> Iterator[Finding]:
                 f"{str(remote['last_error']).rstrip('.')}. {served}",
                 _remote_fix(remote),
             )
+        elif remote["signatures"] and remote["signatures"]["refused"]:
+            continue  # `signature_checks` says why a ref is not served.
         elif remote["last_success"] and not remote["commit"] and remote["role"] != "gitfs":
             message = f"{subject} has no branch or tag {remote['ref']}, so it serves nothing."
             yield Finding(WARNING, "ref_missing", message, "Push that ref, or name another.")

@@ -14,7 +14,7 @@ from typing import Any
 
 from saltext.hotpath import _git, config
 from saltext.hotpath._core import redact
-from saltext.hotpath._git import configured, remote_settings, transports
+from saltext.hotpath._git import configured, remote_settings, signers, transports
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
@@ -39,6 +39,13 @@ def findings(opts: config.Opts) -> Iterator[Finding]:
     roles = configured.in_use(opts)
     for role in roles:
         yield from _check_role(_StockRole(role, opts), opts)
+        if signed := signers.requiring(role, opts):
+            yield differs(
+                f"Stock Salt ignores signers, so it would serve unsigned commits of these {role} "
+                f"remotes: {', '.join(signed)}.",
+                "Have the git server require signatures. Then take the signers out of the config: "
+                "while this package is installed, stock may not serve a remote that has any.",
+            )
     if roles and config.GIT_SUBMODULES.judge(opts)[0]:
         yield differs(
             "hotpath_git_submodules is on, and stock Salt serves no submodules.",
@@ -134,6 +141,7 @@ class _StockRole:
         self._gitfs = gitfs
         # Pose as a master: on a minion, Salt would fetch each new remote at once.
         self._opts = {**opts, "hotpath": None, "__role": "master"}
+        self._opts.update(dict.fromkeys([config.GIT_SIGNERS.key, config.GIT_REMOTES.key]))
         self._opts.pop(f"verified_{role}_provider", None)
         if _git.is_named(role, opts):
             self._opts[f"{role}_provider"] = None

@@ -7,6 +7,7 @@ mod codec;
 mod errors;
 mod git;
 mod git_changes;
+mod git_signers;
 mod lock;
 mod objects;
 

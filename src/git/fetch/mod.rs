@@ -17,3 +17,4 @@ mod shallow;
 mod stall;
 mod submodules;
 pub mod update;
+mod verify;

@@ -10,6 +10,7 @@
 //! [`diff`] tells an update which of the paths that those serve it is about to change.
 
 pub mod blobs;
+mod by_id;
 mod checkout;
 pub mod diff;
 mod export;
@@ -26,3 +27,4 @@ pub mod saltenv;
 pub mod shared;
 pub mod snapshot;
 pub mod tree;
+pub mod withdraw;

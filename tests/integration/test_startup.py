@@ -32,7 +32,7 @@ HOOKS = package(
 )
 ALWAYS = {
     *("config", "_files", "_log_once"),
-    *package("_git", "scope"),
+    *package("_git", "scope", "selection"),
     *package("_core", "compat", "daemon", "parts", "procfs", "store"),
     *package("_monitoring", "recorder"),
 }

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from saltext.hotpath import _git, config
+from saltext.hotpath._git import selection
 from saltext.hotpath._git.configured import entries as configured_entries
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def configured(opts: config.Opts) -> list[Configured]:
 
     The status uses the stored list, since the config may be edited while the daemon runs.
     """
-    if not any(_git.serves(role, opts) for role in _git.ROLES):
+    if not any(selection.serves(role, opts) for role in _git.ROLES):
         return []
     return [
         Configured(
@@ -111,7 +112,7 @@ def _served(opts: config.Opts) -> Iterator[Remote]:
     from saltext.hotpath._git import fileserver, options, pillar, winrepo
 
     for role in (fileserver.GitFS, pillar.GitPillar, winrepo.WinRepo):
-        if _git.serves(role.role, opts):
+        if selection.serves(role.role, opts):
             for entry in configured_entries(role.role, opts):
                 with contextlib.suppress(FileserverConfigError):
                     yield role.remote_class(opts, options.Options(role.role, opts, entry))

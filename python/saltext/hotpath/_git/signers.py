@@ -1,19 +1,17 @@
-"""Reads which keys must have signed a remote's commits, and keeps such a remote from stock.
+"""Reads which keys must have signed a remote's commits.
 
-Stock's providers verify nothing. This module does not need the native module, since the lack of
-that is one reason for which stock may be serving.
+This does not need the native module, because `withheld` must work without it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from saltext.hotpath import _git, config
-from saltext.hotpath._core import log_once, parts, redact
-from saltext.hotpath._git import configured, remote_settings, scope
+from saltext.hotpath import config
+from saltext.hotpath._core import redact
+from saltext.hotpath._git import configured, remote_settings
 
 
 class Signers(NamedTuple):
@@ -80,36 +78,3 @@ def requiring(role: str, opts: config.Opts) -> list[str]:
     """Return the redacted remotes of `role` that have signers."""
     entries = configured.entries(role, opts)
     return [redact.remote(written(entry)) for entry in entries if of_entry(role, opts, entry)]
-
-
-def why_stock_serves(role: str, opts: config.Opts) -> str:
-    provider = opts.get(f"{role}_provider")
-    if provider and not _git.is_named(role, opts):
-        return f"{role}_provider is {provider}"
-    if not provider and _git.PART not in config.choice(opts).parts:
-        return f"the part {_git.PART} is off"
-    if obstacle := parts.obstacle(_git.PART, opts):
-        return f"the part {_git.PART} stood down: {obstacle}"
-    return _git.why_left_to_stock(role, opts) or "its caller needs Salt's own classes"
-
-
-def left_for_stock(stock: Any, entries: Iterable[object]) -> list[object]:
-    """Return the `entries` that a ``GitBase`` of Salt's may serve, and report the others."""
-    role, opts, kept = stock.role, stock.opts, []
-    for entry in entries:
-        if of_entry(role, opts, entry) is None:
-            kept.append(entry)
-            continue
-        # Stock would go on listing the remote's saltenvs from this file.
-        with contextlib.suppress(OSError, AttributeError):
-            os.remove(stock.env_cache)
-        message = (
-            f"{role} remote '{redact.remote(written(entry))}' is not served: it has signers, and "
-            "Salt's own providers verify no signature. "
-            f"Those run since {why_stock_serves(role, opts)}"
-        )
-        if role == "git_pillar" and (pillar_compile := scope.pillar_compile.get()):
-            pillar_compile.fail(message)
-        else:
-            log_once.error(message)
-    return kept

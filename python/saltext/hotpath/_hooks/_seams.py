@@ -157,7 +157,7 @@ SEAMS: tuple[Seam, ...] = (
         "git_provider",
         "salt.utils.gitfs",
         "git_provider",
-        wraps="GitBase.verify_provider",
+        wraps="GitBase.init_remotes GitBase.verify_provider",
         replaces={
             "salt.utils.gitfs": """
                 GitBase.* GitFS.* GitPillar.* WinRepo.* GitProvider.* GitPython.* Pygit2.* GitCLI.*

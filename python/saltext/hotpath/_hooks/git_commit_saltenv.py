@@ -11,6 +11,7 @@ from typing import Any
 
 from saltext.hotpath import _git
 from saltext.hotpath._core import parts
+from saltext.hotpath._git import selection
 from saltext.hotpath._hooks._shape import require
 
 
@@ -25,7 +26,7 @@ def wrap(state: ModuleType) -> None:
         if not _git.may_be_commit_id(str(saltenv)):
             return False
         opts = self._hs.opts
-        is_on = parts.is_on(_git.PART, opts) or _git.serves("gitfs", opts)
+        is_on = parts.is_on(_git.PART, opts) or selection.serves("gitfs", opts)
         # `self[saltenv]` also registers the saltenv, so check first that it has any states.
         return is_on and bool(self._hs.client.list_states(saltenv)) and bool(self[saltenv])
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from saltext.hotpath import _git
 from saltext.hotpath._core import compat, log_once
-from saltext.hotpath._git import scope
+from saltext.hotpath._git import scope, selection
 from saltext.hotpath._hooks._shape import require
 
 _LEADING_PARAMETERS = ("opts", "remotes", "per_remote_overrides", "per_remote_only")
@@ -74,7 +74,7 @@ def _replace_constructor(
                 given[field] = (*fixed, *(given.get(field) or ()))
         # A subclass, or a caller with providers of its own, relies on stock's internals.
         is_plain = cls is stock_class and "opts" in given and given.get("git_providers") is None
-        if is_plain and _git.serves(stock_class.role, given["opts"]):
+        if is_plain and selection.serves(stock_class.role, given["opts"]):
             try:
                 return ours(given)
             except _git.NeedsStockError as error:
@@ -152,7 +152,7 @@ def _without_signed_remotes(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def init_remotes(self: Any, remotes: Any, *args: Any, **kwargs: Any) -> Any:
         if _git.may_have_signers(self.opts):
-            remotes = _module("signers").left_for_stock(self, remotes)
+            remotes = _module("withheld").left_for_stock(self, remotes)
         return stock(self, remotes, *args, **kwargs)
 
     return init_remotes

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from saltext.hotpath import _git, config
-from saltext.hotpath._git import scope
+from saltext.hotpath._git import scope, selection
 from saltext.hotpath._hooks._shape import UnknownShapeError, require
 
 
@@ -24,7 +24,7 @@ def wrap(lazy: ModuleType) -> None:
     @functools.wraps(stock)
     def process_virtual(self: Any, mod: Any, module_name: str, *args: Any, **kwargs: Any) -> Any:
         is_ours = module_name in ("winrepo", "git_pillar") and self.tag == "runners"
-        if is_ours and _git.serves(module_name, self.opts):
+        if is_ours and selection.serves(module_name, self.opts):
             _patch(mod, module_name)
         elif is_ours and module_name == "winrepo" and _git.may_have_signers(self.opts):
             # Without a provider, the runner would clone a remote whether or not it has signers.

@@ -16,8 +16,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from saltext.hotpath import _git
-from saltext.hotpath._git import scope
+from saltext.hotpath._git import scope, selection
 from saltext.hotpath._hooks._shape import require
 
 log = logging.getLogger(__name__)
@@ -35,14 +34,14 @@ def wrap(master: ModuleType) -> None:
     @functools.wraps(stock_run)
     def run(self: Any) -> Any:
         names = {name for backends in self.buckets.values() for name, _ in backends}
-        if names.intersection(_GITFS_NAMES) and _git.serves("gitfs", self.opts):
+        if names.intersection(_GITFS_NAMES) and selection.serves("gitfs", self.opts):
             schedule = _Schedule(self._do_update, self.buckets, self.opts["fileserver_interval"])
             self.update = schedule.run_loop
         return stock_run(self)
 
     @functools.wraps(stock_pillar)
     def handle_git_pillar(self: Any) -> Any:
-        if not (self.git_pillar and _git.serves("git_pillar", self.opts)):
+        if not (self.git_pillar and selection.serves("git_pillar", self.opts)):
             return stock_pillar(self)
         pillar = importlib.import_module("saltext.hotpath._git.pillar")
         if not hasattr(self, "_hotpath_rounds"):

@@ -13,6 +13,7 @@ from typing import Any
 
 from saltext.hotpath import _git, config
 from saltext.hotpath._core import parts
+from saltext.hotpath._git import selection
 
 #: One entry of the status's ``parts``. Until `report.status` removes it, the entry of a part that
 #: stood down also has the ``kind`` of its reason.
@@ -33,7 +34,7 @@ def check_parts(opts: config.Opts, daemon_role: str | None = None) -> PartStates
         parts.seam_checker.import_seams(part)
     for role in _git.ROLES:
         # As a side effect, this tests whether the cache's filesystem supports locks.
-        _git.serves(role, opts)
+        selection.serves(role, opts)
     for part in requested:
         parts.review_again(part, opts)
     return known_states(opts, daemon_role)
@@ -117,7 +118,7 @@ def _left_to_stock(daemon_role: str | None, opts: config.Opts) -> dict[str, str]
         return {}
     from saltext.hotpath._git import configured
 
-    reasons = {role: _git.why_left_to_stock(role, opts) for role in configured.in_use(opts)}
+    reasons = {role: selection.why_left_to_stock(role, opts) for role in configured.in_use(opts)}
     return {role: reason for role, reason in reasons.items() if reason}
 
 
@@ -127,7 +128,7 @@ def _git_idle_reason(part: str, role: str, opts: config.Opts) -> str | None:
     from saltext.hotpath._git import configured
 
     in_use = configured.in_use(opts)
-    served_by_us = [git_role for git_role in in_use if _git.serves(git_role, opts)]
+    served_by_us = [git_role for git_role in in_use if selection.serves(git_role, opts)]
     if not in_use:
         return "no git remote is configured"
     if part == _git.PART and not served_by_us:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from saltext.hotpath import _git, config
-from saltext.hotpath._git import configured, refusals, signers
+from saltext.hotpath._git import configured, refusals, selection, signers
 from saltext.hotpath._monitoring.finding import SERIOUS, Finding
 from saltext.hotpath._monitoring.report import Status
 
@@ -39,14 +39,14 @@ def providers(opts: config.Opts, status: Status) -> Iterator[Finding]:
     # The daemon may have stood down for a cause that this process does not have.
     part = status["parts"][_git.PART]
     for role in configured.in_use(opts):
-        withheld = signers.requiring(role, opts)
-        if withheld and (part["state"] == "stood down" or not _git.serves(role, opts)):
-            cause = part.get("reason") or signers.why_stock_serves(role, opts)
+        remotes = signers.requiring(role, opts)
+        if remotes and (part["state"] == "stood down" or not selection.serves(role, opts)):
+            cause = part.get("reason") or withheld.why_stock_serves(role, opts)
             yield Finding(
                 SERIOUS,
                 "signers_unsupported",
                 f"These {role} remotes have signers, which Salt's own providers cannot verify, so "
-                f"they are not served: {', '.join(withheld)}. Those providers run since {cause}.",
+                f"they are not served: {', '.join(remotes)}. Those providers run since {cause}.",
                 f"Set hotpath: true, name no other provider in {role}_provider, remove any other "
                 "cause that the message names, and restart.",
             )

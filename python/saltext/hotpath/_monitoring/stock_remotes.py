@@ -17,6 +17,7 @@ from typing import Any, TypedDict
 
 from saltext.hotpath import _git, config
 from saltext.hotpath._core import alerts, log_once, parts, redact, store
+from saltext.hotpath._git import selection
 from saltext.hotpath._git.configured import remotes as configured_remotes
 from saltext.hotpath._git.health import RemoteHealth
 
@@ -50,7 +51,7 @@ def configured(opts: config.Opts) -> list[Configured]:
     return [
         _identify(role, written, options.get("name"))
         for role in _git.ROLES
-        if not _git.serves(role, opts)
+        if not selection.serves(role, opts)
         for written, options in configured_remotes(role, opts)
     ]
 

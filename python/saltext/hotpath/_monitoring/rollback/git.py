@@ -14,7 +14,7 @@ from typing import Any
 
 from saltext.hotpath import _git, config
 from saltext.hotpath._core import redact
-from saltext.hotpath._git import configured, remote_settings, signers, transports
+from saltext.hotpath._git import configured, remote_settings, selection, signers, transports
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
@@ -70,7 +70,7 @@ def _check_role(stock: _StockRole, opts: config.Opts) -> Iterator[Finding]:
     for key in ("proxy", "ref_types"):
         if key not in stock.option_names["per_remote_overrides"] and opts.get(f"{role}_{key}"):
             yield differs(f"This Salt ignores {role}_{key}.", "Check that the site can do without.")
-    if _git.serves(role, opts):
+    if selection.serves(role, opts):
         for written, own in configured.remotes(role, opts):
             yield from _check_served_remote(stock, opts, written, own)
 

@@ -59,6 +59,8 @@ def changes(journal):
 
 #: A batch of fewer events than this is not full, even at the smallest batch size.
 _FULL_BATCH = 64
+#: A minion that resumes runs its overdue timers together: it may send a batch, and then reconnect.
+_RECONNECT_SECONDS = 1
 
 
 class _Overflow(NamedTuple):
@@ -135,7 +137,7 @@ class _MinionChanges:
     def _was_in_flight(self, batch, fault, arrivals):
         """Return whether the batch with the send time `batch` was in flight during `fault`."""
         if arrivals:
-            return batch <= fault.at and fault.began <= arrivals[-1]
+            return batch <= fault.at + _RECONNECT_SECONDS and fault.began <= arrivals[-1]
         # Only the last batch before the fault may be lost. Later ones must be sent again.
         return batch == max((at for at in self._send_times if at <= fault.began), default=None)
 

@@ -39,6 +39,8 @@ def fault(journal, began, ended_at, cut_off=("web",), ended=(), kind="kill_broke
         pytest.param(9, None, [], "lost", id="waiting when the fault struck"),
         pytest.param(11, 12, [], "lost", id="made while the master was away"),
         pytest.param(11, 12, [25], None, id="late"),
+        pytest.param(11, 20.1, [21, 25], None, id="repeated as the minion resumes"),
+        pytest.param(11, 20.1, [], "lost", id="lost as the minion resumes"),
         pytest.param(21, 22, [23, 24], "repeated", id="repeated afterwards"),
     ],
 )

@@ -11,8 +11,8 @@ use crate::git::{RefusedRef, Signers};
 pub struct SignersFields(Vec<PathBuf>, Option<String>);
 
 impl From<SignersFields> for Signers {
-    fn from(SignersFields(files, fault): SignersFields) -> Self {
-        Self::new(files, fault)
+    fn from(SignersFields(files, error): SignersFields) -> Self {
+        Self::new(files, error)
     }
 }
 

@@ -20,6 +20,7 @@ use crate::git::Result;
 use crate::git::cache::manifest::Manifest;
 use crate::git::cache::staging::StagingRepo;
 use crate::git::cache::store::Cache;
+use crate::git::read::by_id::SignedIds;
 use crate::git::read::link_index::LinkIndex;
 use crate::git::read::tree::Trees;
 use crate::lock::LockGuard;
@@ -78,10 +79,8 @@ impl Announcer {
                 && stem.ends_with(&own)
                 && let Ok(published) = &*published
             {
-                let _ = if published
-                    .as_ref()
-                    .is_some_and(|it| it.generation == generation)
-                {
+                let current = published.as_ref().map(|manifest| &*manifest.generation);
+                let _ = if current == Some(generation) {
                     let released = format!("{stem}.{}", self.extension);
                     fs::rename(file.path(), self.spool.join(released))
                 } else {
@@ -100,8 +99,10 @@ impl Announcer {
         {
             return Ok(());
         }
-        let state = |manifest, folder: &Path| {
-            Trees::open(folder, submodules).map(|trees| State { manifest, trees })
+        let state = |manifest, folder: &Path| -> Result<State> {
+            let mut trees = Trees::open(folder, submodules)?;
+            trees.signed_ids = SignedIds::of(cache, manifest);
+            Ok(State { manifest, trees })
         };
         // With submodules, a tree's id does not say which links it has: that depends on the cache.
         let links_file = (!submodules).then(|| cache.folder().join("links"));

@@ -98,7 +98,8 @@ impl Comparison<'_> {
             let is_by_name = views[change.view].reference.is_none();
             (change.old == change.new, is_by_name, !has_moved)
         });
-        let is_truncated = changes.get(MAX_REFS).is_some_and(|it| it.old != it.new);
+        let first_left_out = changes.get(MAX_REFS);
+        let is_truncated = first_left_out.is_some_and(|change| change.old != change.new);
         changes.truncate(MAX_REFS);
 
         let budgets = [MAX_STEPS, MAX_STEPS, MAX_PATH_BYTES].map(Budget::new);
@@ -124,8 +125,9 @@ impl Comparison<'_> {
             excluded.any(|other| other == name || (is_default && other == HEAD))
         };
         let may_gain_submodules = self.may_gain_submodules();
-        let names = old.into_iter().chain([new]).flat_map(|it| it.refs.keys());
-        names
+        let manifests = old.into_iter().chain([new]);
+        manifests
+            .flat_map(|manifest| manifest.refs.keys())
             .filter(|&name| {
                 may_gain_submodules || old.and_then(|old| old.refs.get(name)) != new.refs.get(name)
             })

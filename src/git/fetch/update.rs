@@ -119,7 +119,7 @@ struct Update<'a> {
     refusals: RefCell<Refusals>,
 }
 
-/// What an update has in hand once it holds the lock.
+/// What an update starts from, once it holds the lock.
 #[derive(Clone, Copy)]
 struct Start<'a> {
     published: Option<&'a Manifest>,
@@ -438,7 +438,7 @@ impl Update<'_> {
         } else {
             '0'
         };
-        // The prefix makes an update without signers publish the refs that they had refused.
+        // Once the signers are removed, the fingerprint differs, so the refused refs are published.
         let prefix = self.context.cache.signers().map_or("", |_| "v");
         format!("{prefix}{}{suffix}", selection.fingerprint())
     }

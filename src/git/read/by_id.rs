@@ -20,9 +20,10 @@ pub struct SignedIds {
 }
 
 impl SignedIds {
-    /// `None` if the remote has no signers. The tips of `manifest` are verified already.
+    /// `None` if the remote has no signers, or `manifest` is from before it had any. The tips of
+    /// any other manifest are verified already.
     pub fn of(cache: &Cache, manifest: &Manifest) -> Option<Self> {
-        cache.signers().map(|_| Self {
+        (cache.signers().is_some() && manifest.verification.is_some()).then(|| Self {
             cache: cache.clone(),
             verdicts: RefCell::new(manifest.refs.values().map(|&tip| (tip, true)).collect()),
             warnings: RefCell::default(),

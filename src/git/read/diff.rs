@@ -104,7 +104,8 @@ impl Diff<'_> {
             return Ok(None);
         };
         let target = side.trees.resolve(commit, self.root.as_bytes())?.found();
-        let target = target.filter(|it| !it.followed_link || self.reach == LinkReach::Repository);
+        let may_be_link = self.reach == LinkReach::Repository;
+        let target = target.filter(|target| may_be_link || !target.followed_link);
         Ok(target.and_then(|target| match target.node {
             Node::Folder(tree) => Some(Folder {
                 tree,

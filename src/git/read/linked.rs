@@ -84,7 +84,8 @@ impl LinkedFolders {
             if let Kind::Linked(target) = &entry.kind {
                 let prefix = with_slash(target);
                 let start = entries.partition_point(|entry| entry.path < prefix);
-                let count = entries[start..].partition_point(|e| e.path.starts_with(&prefix));
+                let count =
+                    entries[start..].partition_point(|entry| entry.path.starts_with(&prefix));
                 links.push(FolderLink {
                     entry: index,
                     target_length: prefix.len(),

@@ -10,7 +10,7 @@
 //! [`diff`] tells an update which of the paths that those serve it is about to change.
 
 pub mod blobs;
-mod by_id;
+pub mod by_id;
 mod checkout;
 pub mod diff;
 mod export;

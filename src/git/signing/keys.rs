@@ -14,15 +14,15 @@ const KEY_PACKET_TAGS: [u8; 4] = [0x98, 0x99, 0x9a, 0xc6];
 pub struct Signers {
     files: Vec<PathBuf>,
     /// Why the setting is invalid. Nothing can be verified then.
-    fault: Option<String>,
+    error: Option<String>,
     id: String,
 }
 
 impl Signers {
-    pub fn new(files: Vec<PathBuf>, fault: Option<String>) -> Self {
+    pub fn new(files: Vec<PathBuf>, error: Option<String>) -> Self {
         let paths = files.iter().map(|file| file.as_os_str().as_encoded_bytes());
         let id = digest::short_hash(paths.collect::<Vec<_>>().join(&0));
-        Self { files, fault, id }
+        Self { files, error, id }
     }
 
     /// A hash of the files' paths. It stays the same when the keys in them change.
@@ -32,8 +32,8 @@ impl Signers {
 
     /// Reads the files. An empty one is valid, and lists no key.
     pub fn read(&self) -> Result<Keys> {
-        if let Some(fault) = &self.fault {
-            return Err(Error::refused(fault));
+        if let Some(error) = &self.error {
+            return Err(Error::refused(error));
         }
         let mut keys = Keys::default();
         for file in &self.files {

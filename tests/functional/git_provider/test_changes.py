@@ -11,6 +11,7 @@ from saltext.hotpath._core import alerts
 from saltext.hotpath._monitoring import git_changes
 from tests.support.git import Repository, pillar_files
 from tests.support.git_provider import Files, Pillars, link, master_opts, plumb, remote
+from tests.support.git_signing import SshKey
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.same_on_every_salt
@@ -227,7 +228,9 @@ def test_a_record_waits_for_the_bus_and_a_bad_one_holds_up_nothing(bus, repo, se
     repo.commit({"a": "2"})
     files.update()
     tries = []
-    wait_for(lambda: git_changes.deliver(bus.opts, lambda *it: tries.append(it)) or tries, "a try")
+    wait_for(
+        lambda: git_changes.deliver(bus.opts, lambda *call: tries.append(call)) or tries, "a try"
+    )
     assert bus.paths(files) == {"base": ["a"]}
 
 
@@ -284,3 +287,53 @@ def test_an_import_from_stock_is_no_change(scratch, bus, repo):
     assert files.read("a") == b"1"
     repo.commit({"a": "2"})
     assert bus.paths(files) == {"base": ["a"]}
+
+
+@pytest.fixture
+def key(scratch):
+    return SshKey(scratch / "key")
+
+
+def trusting(path, *keys):
+    """Write a signers file, and return the option that names it."""
+    path.write_bytes(b"".join(key.allowed() for key in keys))
+    return {"hotpath_git_signers": str(path)}
+
+
+def test_a_refused_commit_is_not_announced(scratch, bus, repo, key):
+    unsigned = repo.git("rev-parse", "HEAD")
+    signed = key.commit(repo, {"a": "2"})
+    pins = [{"bad": [{"ref": unsigned}]}, {"good": [{"ref": signed}]}]
+    key.commit(repo, {"a": "3"})
+    opts = {**bus.config, **trusting(scratch / "signers", key)}
+    files = Files(scratch, [remote(repo.url, saltenv=pins)], update=False, **opts)
+    assert sorted(bus.after_update(files)) == ["base", "good"]
+    repo.commit({"a": "4"})
+    repo.git("branch", "new")
+    files.update()
+    assert bus.events() == []
+
+
+def test_a_change_of_the_signers_is_announced(scratch, bus, repo, key, serve):
+    other = SshKey(scratch / "other")
+    first = key.commit(repo, {"a": "2"})
+    files = serve(trusting(scratch / "signers", key))
+    second = other.commit(repo, {"a": "3"})
+    files.update()
+    trusting(scratch / "signers", key, other)
+    ref = bus.after_update(files)["base"]
+    assert (ref["old"], ref["new"], ref["paths"]) == (first, second, ["a"])
+
+    restarted = {**bus.config, **trusting(scratch / "new-signers", key)}
+    ref = bus.after_update(Files(scratch, [repo.url], update=False, **restarted))["base"]
+    assert (ref["old"], ref["new"]) == (second, None)
+
+
+def test_an_emptied_winrepo_checkout_is_announced(scratch, bus, repo, key):
+    commit = key.commit(repo, {"a": "2"})
+    for keys, expected in (([key], commit), ([], None)):
+        opts = {**bus.opts, **trusting(scratch / "signers", *keys)}
+        winrepo = salt.utils.gitfs.WinRepo(opts, [repo.url], cache_root=str(scratch / "w"))
+        winrepo.fetch_remotes()
+        winrepo.checkout()
+        assert [event["refs"][0]["new"] for event in bus.events()] == [expected]

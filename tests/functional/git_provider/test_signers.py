@@ -12,7 +12,7 @@ import salt.utils.gitfs
 
 from saltext.hotpath._core import alerts
 from saltext.hotpath._git import health
-from saltext.hotpath._monitoring import rollback
+from saltext.hotpath._monitoring import rollback, signature_checks
 from tests.support.daemons import scratch_folder
 from tests.support.git import Repository, declared_options, pillar_files
 from tests.support.git_provider import Files, Pillars, files_under, master_opts, plumb, remote
@@ -247,6 +247,14 @@ def test_no_option_leads_to_an_unsigned_commit(scratch, repo, signed, option):
         assert pillars.trees() == pillars.trees("any") == []
 
 
+@pytest.mark.parametrize("ref", ["master", "HEAD", "origin/master", "refs/remotes/origin/master"])
+def test_pillar_says_why_its_branch_is_refused(scratch, repo, signed, ref):
+    repo.commit(pillar_files(n=1))
+    assert (
+        "is not signed" in Pillars(scratch, [f"{ref} {repo.url}"], **signed).compile()["_errors"][0]
+    )
+
+
 def test_an_older_cache_is_verified_while_its_remote_is_down(scratch, repo, key, signed):
     key.commit(repo, pillar_files(n=1))
     repo.git("switch", "--quiet", "--create", "dev")
@@ -340,23 +348,23 @@ def test_a_submodule_is_pinned_by_the_signed_commit(scratch, repo, key, signed):
     assert (files.read("lib/m"), files.read("m", commit)) == (b"1", None)
 
 
-@pytest.mark.parametrize("fault", ["missing", "no keys", "no program"])
+@pytest.mark.parametrize("problem", ["missing", "no keys", "no program"])
 def test_nothing_moves_while_nothing_can_be_verified(
-    scratch, repo, key, allowed, signed, monkeypatch, fault
+    scratch, repo, key, allowed, signed, monkeypatch, problem
 ):
     key.commit(repo, {"a": "1"})
     files = Files(scratch, [repo.url], hotpath_git_transport="builtin", **signed)
     key.commit(repo, {"a": "2"})
     with monkeypatch.context() as patch:
-        if fault == "missing":
+        if problem == "missing":
             allowed.unlink()
-        elif fault == "no keys":
+        elif problem == "no keys":
             allowed.write_text("ann@example.org\n")
         else:
             patch.setenv("PATH", str(scratch))
         files.update()
     assert files.read("a") == b"1"
-    cause = "ssh-keygen" if fault == "no program" else str(allowed)
+    cause = "ssh-keygen" if problem == "no program" else str(allowed)
     assert cause in health.remotes(files.opts)[0].last_error
     allowed.write_bytes(key.allowed())
     files.update()
@@ -434,6 +442,10 @@ def test_stock_serves_only_the_remotes_without_signers(scratch, repo, key, allow
     pillar = pillars.compile()
     assert sorted(pillar) == ["_errors", "free"]
     assert cause in pillar["_errors"][0]
+    (finding,) = signature_checks.providers(
+        files.opts, {"parts": {"git_provider": {"state": "on"}}}
+    )
+    assert cause in finding.message
 
 
 def test_a_subclass_of_stock_gets_no_remote_with_signers(scratch, repo, key, signed, caplog):

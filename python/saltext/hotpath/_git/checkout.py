@@ -6,7 +6,7 @@ import abc
 import logging
 from typing import NamedTuple
 
-from saltext.hotpath._git import may_be_commit_id, refusals
+from saltext.hotpath._git import changes, may_be_commit_id, refusals
 from saltext.hotpath._git.remote import Remote, fetch_history, update
 from saltext.hotpath._native import FetchReason, GitError
 
@@ -67,6 +67,7 @@ class CheckoutRemote(Remote, abc.ABC):
         finally:
             if found is None and self.connection.signers:
                 self.native.withdraw(checkout)
+                changes.release(self.opts, self.native.folder)
         return found
 
     def _refusal(self, ref: str) -> str | None:
@@ -76,7 +77,8 @@ class CheckoutRemote(Remote, abc.ABC):
         self.log_warnings()
         refused = refusals.parse(self.native.refused_refs())
         for name in filter(None, (ref, self.fallback)):
-            meanings = (name, f"refs/heads/{name}", f"refs/tags/{name}")
+            branch = name.removeprefix("refs/remotes/").removeprefix("origin/")
+            meanings = (name, f"refs/heads/{name}", f"refs/heads/{branch}", f"refs/tags/{name}")
             if found := [one for one in refused if one.ref in meanings]:
                 return refusals.summary(found)
         if ref == "HEAD" and refused:

@@ -36,9 +36,11 @@ class PillarRemote(CheckoutRemote):
     def identity(self) -> str:
         # Entries that differ only in name or root share a cache, and so a commit.
         shared = f"{GitRemote.without_login(self.options.written)}\n{self.connection.refspecs}"
-        return shared if self._has_signers_of_twin() else f"{shared}\n{self.connection.signers}"
+        if self._has_signers_of_first_entry():
+            return shared
+        return f"{shared}\n{self.connection.signers and self.connection.signers.files}"
 
-    def _has_signers_of_twin(self) -> bool:
+    def _has_signers_of_first_entry(self) -> bool:
         """Return False if the config's first entry for this branch and URL has other signers."""
         if self.opts.get(config.GIT_REMOTES.key):
             own = GitRemote.without_login(self.options.written)

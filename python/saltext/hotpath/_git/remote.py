@@ -126,8 +126,10 @@ class Remote(WithStockClone):
         return [changes.View(None, self.branch, self.fallback, self.ref_types, "", "")]
 
     def announcer(self, reason: FetchReason) -> changes.Announcer | None:
-        """Return what an update announces. An import brings only what stock has served already."""
-        if reason.is_import or not changes.are_announced(self.opts):
+        """Return what an update announces. Stock's clone has only what stock has served already."""
+        # An import of the cache itself applies new signers, which may move refs.
+        is_from_stock = reason.is_import and reason != FetchReason.import_from(self.native.folder)
+        if is_from_stock or not changes.are_announced(self.opts):
             return None
         described = (
             changes.Entry.of(remote.role, remote.id, remote.name, remote.views())

@@ -87,7 +87,7 @@ def faults(opts: config.Opts) -> Iterator[tuple[str, bool]]:
     for entry in _entries(opts):
         signers = entry.settings.get("signers")
         for error in entry.errors:
-            yield error, isinstance(signers, Unclear)
+            yield error, _has_unclear_signers(entry)
         if fetches and entry.key and not any(_rank(entry.key, target) for target in targets):
             message = f"{_subject(entry.key)} matches the URL or the name of no configured remote."
             yield message + " Its signers protect none of them." * bool(signers), bool(signers)
@@ -96,9 +96,13 @@ def faults(opts: config.Opts) -> Iterator[tuple[str, bool]]:
 def _merged(entries: list[_Entry]) -> dict[str, object]:
     """Combine `entries`. The later one wins, except over ``signers`` that are `Unclear`."""
     settings: dict[str, object] = {}
-    for entry in sorted(entries, key=lambda it: isinstance(it.settings.get("signers"), Unclear)):
+    for entry in sorted(entries, key=_has_unclear_signers):
         settings.update(entry.settings)
     return settings
+
+
+def _has_unclear_signers(entry: _Entry) -> bool:
+    return isinstance(entry.settings.get("signers"), Unclear)
 
 
 def _configured(opts: config.Opts) -> Iterator[Target]:

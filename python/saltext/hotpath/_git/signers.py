@@ -19,7 +19,7 @@ class Signers(NamedTuple):
 
     files: list[str]
     #: Why the setting is invalid. Nothing can be verified then, so nothing is served.
-    fault: str | None = None
+    error: str | None = None
 
 
 def choose(own_settings: Mapping[str, object], opts: config.Opts) -> Signers | None:

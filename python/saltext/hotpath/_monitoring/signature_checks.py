@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from saltext.hotpath import _git, config
-from saltext.hotpath._git import configured, refusals, selection, signers
+from saltext.hotpath._git import configured, refusals, selection, signers, withheld
 from saltext.hotpath._monitoring.finding import SERIOUS, Finding
 from saltext.hotpath._monitoring.report import Status
 

@@ -109,7 +109,7 @@ def test_a_default_install_needs_nothing_but_hotpath_true(salt, onedir_of, scrat
         with master:
             wait_for(lambda: master.run("fileserver.file_list") == ["formula", "motd"], "the files")
             assert master.run("pillar.show_pillar", "web")["colour"] == "red"
-            assert [(it["provider"], it["transport"]) for it in remotes()] == [
+            assert [(remote["provider"], remote["transport"]) for remote in remotes()] == [
                 ("hotpath", "git")
             ] * 3
 

@@ -385,7 +385,7 @@ def test_a_malformed_setting_serves_nothing(scratch, repo, key, value):
 def test_entries_of_one_branch_may_have_different_signers(scratch, repo, key, signed):
     key.commit(repo, pillar_files(n=1))
     entries = [remote(f"master {repo.url}", name=name, env=name) for name in ("free", "strict")]
-    own = {"free": {"signers": False}}
+    own = {"free": {"signers": False}, "strict": {"signers": ""}}
     pillars = Pillars(scratch, entries, hotpath_git_remotes=own, **signed)
     pillars.update()
     repo.commit(pillar_files(n=2))

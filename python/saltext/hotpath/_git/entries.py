@@ -64,19 +64,16 @@ def _is_untrusted(opts: config.Opts, entry: object) -> bool:
     return not any(entry in block for block in git_blocks(operators_sources(opts)))
 
 
-def with_url(role: str, opts: config.Opts, written: str) -> list[object]:
-    """Return the operator's entries that are `written`, whatever their logins and options."""
+def by_url(role: str, opts: config.Opts) -> dict[str, list[object]]:
+    """Group the operator's entries by their text without its login."""
     if role == "git_pillar":
         opts = {"ext_pillar": operators_sources(opts)}
-    wanted = GitRemote.without_login(written)
-    return [
-        entry
-        for entry in configured.entries(role, opts)
-        if any(
-            isinstance(text, str) and GitRemote.without_login(text) == wanted
-            for text in (entry if isinstance(entry, Mapping) else [entry])
-        )
-    ]
+    groups: dict[str, list[object]] = {}
+    for entry in configured.entries(role, opts):
+        text = next(iter(entry), None) if isinstance(entry, Mapping) else entry
+        if isinstance(text, str):
+            groups.setdefault(GitRemote.without_login(text), []).append(entry)
+    return groups
 
 
 def _is_valid(text: str, is_strict: bool) -> bool:

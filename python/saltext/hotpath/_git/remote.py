@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import contextlib
 import errno
+import functools
 import glob
 import hashlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Optional
 
 import salt.utils.platform
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 Fetched = Optional[bool]
 #: Salt's result of locking or unlocking: messages of success, and error messages.
 Messages = tuple[list[str], list[str]]
+#: Returns `entries.by_url` for a role. The remotes of one update share it, to group them only once.
+EntriesByUrl = Callable[[str], dict[str, list[object]]]
 
 
 def cache_folder(opts: config.Opts) -> str:
@@ -125,7 +128,7 @@ class Remote(WithStockClone):
         """Return how each environment is served. winrepo has one checkout, and no environment."""
         return [changes.View(None, self.branch, self.fallback, self.ref_types, "", "")]
 
-    def announcer(self, reason: FetchReason) -> changes.Announcer | None:
+    def announcer(self, reason: FetchReason, by_url: EntriesByUrl) -> changes.Announcer | None:
         """Return what an update announces. Stock's clone has only what stock has served already."""
         # An import of the cache itself applies new signers, which may move refs.
         is_from_stock = reason.is_import and reason != FetchReason.import_from(self.native.folder)
@@ -133,17 +136,17 @@ class Remote(WithStockClone):
             return None
         described = (
             changes.Entry.of(remote.role, remote.id, remote.name, remote.views())
-            for remote in self._sharing_the_cache()
+            for remote in self._sharing_the_cache(by_url)
         )
         return changes.Announcer.of(self.opts, self.role, described)
 
-    def _sharing_the_cache(self) -> list[Remote]:
+    def _sharing_the_cache(self, by_url: EntriesByUrl) -> list[Remote]:
         """Return the config's remotes that an update of this one changes.
 
         A remote that is not in the config stands for itself, unless a minion has named it.
         """
         found = []
-        for entry in entries.with_url(self.role, self.opts, self.options.written):
+        for entry in by_url(self.role).get(GitRemote.without_login(self.options.written), ()):
             with contextlib.suppress(FileserverConfigError):
                 found.append(type(self)(self.opts, Options(self.role, self.opts, entry)))
         sharing = [remote for remote in found if remote.native.folder == self.native.folder]
@@ -258,8 +261,10 @@ def run_updates(
     # Remotes that share a cache are updated once.
     jobs = list({remote.native.folder: (remote, reason) for remote, reason in jobs}.values())
     max_parallel = config.GIT_PARALLEL.read(opts)
+    by_url = functools.cache(lambda role: entries.by_url(role, opts))
     pool = GitFetchPool(
-        [(remote.native, reason, remote.announcer(reason)) for remote, reason in jobs], max_parallel
+        [(remote.native, reason, remote.announcer(reason, by_url)) for remote, reason in jobs],
+        max_parallel,
     )
     with contextlib.closing(pool):
         while (ended := pool.advance()) is not None:

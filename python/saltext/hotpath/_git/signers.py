@@ -27,7 +27,8 @@ def choose(own_settings: Mapping[str, object], opts: config.Opts) -> Signers | N
     own = own_settings.get("signers")
     if isinstance(own, remote_settings.Unclear):
         return Signers([], f"its signers are {own!r}")
-    if own is not None:
+    # An empty string is more likely a template's unset variable than an exemption.
+    if own not in (None, ""):
         return _parse(own, f"its signers in {config.GIT_REMOTES.key}")
     return _parse(opts.get(config.GIT_SIGNERS.key), config.GIT_SIGNERS.key)
 

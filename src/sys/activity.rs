@@ -9,8 +9,8 @@ use rustix::process::Pid;
 /// What a process has done, or the most that any process of a group has done in an interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity {
-    /// The bytes that it has read, or the memory that it has filled if that is more. The kernel
-    /// does not count `recv` as reading, but a program that keeps what it receives grows.
+    /// The bytes that it has read or written, or the memory that it has filled if that is more.
+    /// The kernel does not count `recv` as reading, but a program writes or keeps what it receives.
     pub bytes: u64,
     /// Its time on a CPU, in hundredths of a second.
     pub cpu_ticks: u64,
@@ -19,6 +19,7 @@ pub struct Activity {
 #[derive(Clone, Copy, Debug, Default)]
 struct Counters {
     bytes_read: u64,
+    bytes_written: u64,
     page_faults: u64,
     cpu_ticks: u64,
 }
@@ -38,9 +39,11 @@ impl ActivityMeter {
         for (pid, now) in &self.0 {
             let before = before.get(pid).copied().unwrap_or_default();
             let read = now.bytes_read.saturating_sub(before.bytes_read);
+            let written = now.bytes_written.saturating_sub(before.bytes_written);
+            let ticks = now.cpu_ticks.saturating_sub(before.cpu_ticks);
             let filled = now.page_faults.saturating_sub(before.page_faults) * page_size() as u64;
-            most.bytes = most.bytes.max(read).max(filled);
-            most.cpu_ticks = (most.cpu_ticks).max(now.cpu_ticks.saturating_sub(before.cpu_ticks));
+            most.bytes = most.bytes.max(read).max(written).max(filled);
+            most.cpu_ticks = most.cpu_ticks.max(ticks);
         }
         most
     }
@@ -68,9 +71,14 @@ fn read_counters(pid: Pid, is_counted: fn(&str) -> bool) -> Option<Counters> {
         return None;
     }
     let field = |number: usize| from_third.split(' ').nth(number - 3)?.parse::<u64>().ok();
-    let bytes_read = |io: String| io.lines().next()?.strip_prefix("rchar: ")?.parse().ok();
+    let io = read("io").unwrap_or_default();
+    let bytes = |key| {
+        io.lines()
+            .find_map(|line| line.strip_prefix(key)?.parse().ok())
+    };
     Some(Counters {
-        bytes_read: read("io").and_then(bytes_read).unwrap_or_default(),
+        bytes_read: bytes("rchar: ").unwrap_or_default(),
+        bytes_written: bytes("wchar: ").unwrap_or_default(),
         page_faults: field(10)?,
         cpu_ticks: field(14)? + field(15)?,
     })

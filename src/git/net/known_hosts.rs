@@ -132,7 +132,8 @@ impl KnownHosts {
             let line = format!("{start}{name} {key_type} {}\n", BASE64_STANDARD.encode(key));
             let length = file.metadata()?.len();
             // A partial line, left by a full disk, would read as a different key for this host.
-            ((&*file).write_all(line.as_bytes())).inspect_err(|_| drop(file.set_len(length)))?;
+            let written = (&*file).write_all(line.as_bytes());
+            written.inspect_err(|_| drop(file.set_len(length)))?;
             file.sync_all()?;
         }
         Ok(verdict)

@@ -1,6 +1,7 @@
 """The ``git`` transport: the user's ways to sign in, Salt's options, and what git may not do."""
 
 import contextlib
+import ctypes
 import os
 import random
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import salt.utils.gitfs
 
 from tests.support.git import Repository, git
 from tests.support.git_history import History
@@ -34,6 +36,7 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.same_on_every_salt
 
+PR_SET_DUMPABLE = 4
 BUILTIN = {"hotpath_git_transport": "builtin"}
 FIX = "hotpath_git_remotes: {<its URL or name>: {transport: git}}"
 
@@ -171,6 +174,41 @@ def test_ssl_verify_overrides_a_general_setting_of_gits(scratch, repo, home):
     home.git_config("http.sslVerify", "false")
     with HttpServer(scratch, certificate=make_certificate(scratch / "unknown.pem")) as server:
         assert Files(scratch, [f"{server.url}/repo"]).files() == []
+
+
+@pytest.mark.parametrize("written", ["nowhere", "globally", "for the remote"])
+def test_in_place_of_gitcli_only_a_written_ssl_verify_overrides_gits(
+    scratch, repo, home, monkeypatch, written
+):
+    for version in ("PYGIT2_VERSION", "GITPYTHON_VERSION"):
+        monkeypatch.setattr(salt.utils.gitfs, version, None)
+    home.git_config("http.sslVerify", "false")
+    (scratch / "master").write_text("gitfs_ssl_verify: true" if written == "globally" else "")
+    options = {"ssl_verify": True} if written == "for the remote" else {}
+    with HttpServer(scratch, certificate=make_certificate(scratch / "unknown.pem")) as server:
+        entry = remote(f"{server.url}/repo", **options)
+        files = Files(scratch, [entry], conf_file=str(scratch / "master"))
+    assert files.files() == (["a"] if written == "nowhere" else [])
+
+
+def test_a_key_in_an_agent(scratch, repo, home, sshd, monkeypatch):
+    home.known_hosts.write_text(sshd.known_hosts_line("ed25519"))
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(socket := scratch / "agent"))
+    with subprocess.Popen([openssh("ssh-agent"), "-Da", socket], stdout=subprocess.PIPE) as agent:
+        try:
+            agent.stdout.readline()
+            files = Files(scratch, [f"{sshd.url}{repo.path}"])
+            assert files.files() == []
+            subprocess.run([openssh("ssh-add"), "-q", sshd.key], check=True)
+            assert_updates(files, repo)
+        finally:
+            agent.kill()
+
+
+def test_only_an_http_url_has_a_query_or_a_fragment(scratch):
+    Repository(scratch / "c#", {"a": "1"})
+    with GitDaemon(scratch) as daemon:
+        assert Files(scratch, [f"{daemon.url}/c#"]).files() == ["a"]
 
 
 def test_an_unknown_host_is_refused_without_a_prompt(
@@ -336,6 +374,22 @@ def test_a_slow_listing_and_a_slow_pack_over_http_outlast_the_timeout(scratch):
     with HttpServer(scratch) as server, Relay(server.port, 80_000) as relay:
         files = Files(scratch, [f"http://{HOST}:{relay.port}/repo"], hotpath_git_timeout=3)
     assert len(files.envs()) == 1301
+
+
+def test_a_slow_pack_over_dumb_http_outlasts_the_timeout(scratch, repo):
+    def update():
+        # Dropping root does this to a master, and it restricts access to the master's /proc.
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0)
+        files.update()
+
+    repo.commit({"big": random.Random(0).randbytes(400_000)})
+    repo.git("repack", "-adq")
+    with DumbHttpServer(repo) as server, Relay(server.port, 80_000) as relay:
+        url = f"http://{HOST}:{relay.port}"
+        files = Files(scratch, [url], update=False, hotpath_git_timeout=3)
+        (updater := FORK.Process(target=update, daemon=True)).start()
+        updater.join()
+    assert files.files() == ["a", "big"]
 
 
 @pytest.mark.parametrize("end", ["timeout", "kill"])

@@ -154,6 +154,13 @@ def test_a_pillar_has_the_same_files(scratch, gitpython, repo, branch, options):
     assert Pillars(scratch, entries, hotpath=PARTS).trees() == trees
 
 
+def test_a_url_with_a_query_keeps_its_role_on_stock(scratch, stock):
+    status, _ = status_of(scratch, ["http://127.0.0.1:9/git?token=s3cret&repo=a"], hotpath=True)
+    reason = status["parts"]["git_provider"]["left_to_stock"]["gitfs"]
+    assert "has a query" in reason
+    assert "s3cret" not in reason
+
+
 def test_a_pillar_that_reads_stocks_checkout_keeps_it_current(scratch, gitpython, repo):
     entries = [remote(f"master {repo.url}", name="p")]
     reader = {"cmd_yaml": f"cat {scratch}/cache/git_pillar/p/_/data.sls"}

@@ -107,6 +107,8 @@ class Connection:
     pubkey: str | None
     passphrase: str | None
     ssl_verify: bool
+    #: Whether the ``git`` command checks certificates even if its ``http.sslVerify`` is false.
+    overrides_git_ssl_verify: bool
     proxy: str | None
     known_hosts: list[str]
     #: The file for the keys of hosts that are trusted on first use.
@@ -300,6 +302,7 @@ class Options:
             pubkey=os.path.expanduser(self.text("pubkey")) or None,
             passphrase=self.text("passphrase") or None,
             ssl_verify=self.flag("ssl_verify"),
+            overrides_git_ssl_verify=self._overrides_git_ssl_verify(),
             proxy=self.text("proxy") or None,
             known_hosts=[os.path.expanduser(file) for file in files],
             remembered_hosts=os.path.join(opts.get("cachedir", ""), "hotpath", "known_hosts"),
@@ -311,6 +314,12 @@ class Options:
             is_guest=store.is_guest(opts),
             signers=choose(self.own_settings(), opts),
         )
+
+    def _overrides_git_ssl_verify(self) -> bool:
+        """pygit2 and GitPython ignore the user's ``http.sslVerify``, but gitcli obeys it."""
+        if self.transport() != "git" or transports.stock_provider() in ("pygit2", "gitpython"):
+            return True
+        return "ssl_verify" in self._own or _is_written(f"{self.role}_ssl_verify", self._opts)
 
     def _check_credentials(self) -> None:
         """Refuse at start-up the same credentials that stock refuses then."""
@@ -342,9 +351,11 @@ def _option_names(role: str, declared: Declared) -> tuple[tuple[str, ...], froze
 def _is_default_depth(opts: config.Opts, role: str) -> bool:
     """Return whether the role's global depth is Salt's default, and not in any config file."""
     key = f"{role}_depth"
-    return key in salt.config.DEFAULT_MASTER_OPTS and key not in _written_keys(
-        opts.get("conf_file"), opts.get("default_include")
-    )
+    return key in salt.config.DEFAULT_MASTER_OPTS and not _is_written(key, opts)
+
+
+def _is_written(key: str, opts: config.Opts) -> bool:
+    return key in _written_keys(opts.get("conf_file"), opts.get("default_include"))
 
 
 @functools.lru_cache(4)

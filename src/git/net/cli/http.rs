@@ -8,8 +8,10 @@ use crate::git::{Error, Result};
 pub fn configure(git: &mut Invocation) -> Result<()> {
     let settings = git.caller.settings;
     let access = &settings.access;
-    // As with GitPython, only a setting for the URL in git's config overrides a true `ssl_verify`.
-    git.set_config("http.sslVerify", "true");
+    if access.overrides_git_ssl_verify {
+        // As with GitPython, a setting for the URL in git's config still wins.
+        git.set_config("http.sslVerify", "true");
+    }
     if !access.ssl_verify && git.is_origin {
         git.command.env("GIT_SSL_NO_VERIFY", "1");
     }
@@ -55,7 +57,7 @@ pub fn configure(git: &mut Invocation) -> Result<()> {
     offer_login(git, &origin, in_options.filter(|_| is_allowed))
 }
 
-fn is_http(server: &Server) -> bool {
+pub fn is_http(server: &Server) -> bool {
     matches!(server.scheme, Scheme::Http | Scheme::Https)
 }
 

@@ -9,6 +9,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::time::{Duration, Instant};
 
+use super::http::is_http;
 use super::messages;
 use crate::git::config::Settings;
 use crate::git::net::control::FetchControl;
@@ -128,7 +129,7 @@ impl<'a> Invocation<'a> {
             return Err(Error::refused("its URL may not start with ext:: or fd::"));
         }
         let mut url = match &self.server {
-            Some(server) if server.scheme != Scheme::Ssh && server.url.contains(['?', '#']) => {
+            Some(server) if is_http(server) && server.url.contains(['?', '#']) => {
                 return Err(Error::refused(
                     "its URL has a ? or a #, and git would show what follows on a command line",
                 ));
@@ -141,13 +142,13 @@ impl<'a> Invocation<'a> {
             }
             None => written.to_owned(),
         };
-        let has_lost_login = |server: &Server| match server.scheme {
+        let has_stripped_login = |server: &Server| match server.scheme {
             Scheme::Ssh => server.password.is_some(),
             _ => server.user.is_some(),
         };
-        if self.server.as_ref().is_some_and(has_lost_login) {
-            // An `insteadOf` rule for the bare URL did not match the one with a login, and must not
-            // now. git rewrites a URL only once, so it gets a shorthand of ours.
+        if self.server.as_ref().is_some_and(has_stripped_login) {
+            // Stripping the login must not make one of the user's `insteadOf` rules match. git
+            // rewrites a URL only once, so a rule of our own keeps the user's from applying.
             let (prefix, rest) = url.split_at(url.find('=').unwrap_or(url.len()));
             self.set_config(&format!("url.{prefix}.insteadOf"), SHORTHAND);
             url = format!("{SHORTHAND}{rest}");
@@ -282,7 +283,8 @@ fn server_of(url: &str) -> Option<Server> {
 fn has_secret_login(url: &str) -> bool {
     url.split_once("://").is_some_and(|(scheme, rest)| {
         let is_http = scheme.to_ascii_lowercase().contains("http");
-        (split_login(rest).0).is_some_and(|login| is_http || login.contains(':'))
+        let (login, _) = split_login(rest);
+        login.is_some_and(|login| is_http || login.contains(':'))
     })
 }
 

@@ -77,7 +77,8 @@ pub fn configure(git: &mut Invocation) -> Result<()> {
         let passphrase = key.and(access.passphrase.as_deref()).unwrap_or_default();
         let (account, password) = login.unwrap_or_default();
         let trust = if trusts_on_first_use { "yes" } else { "no" };
-        (git.command.env("HOTPATH_SSH_PASSPHRASE", passphrase))
+        git.command
+            .env("HOTPATH_SSH_PASSPHRASE", passphrase)
             .env("HOTPATH_SSH_ACCOUNT", account)
             .env("HOTPATH_SSH_PASSWORD", password)
             .env("HOTPATH_SSH_TRUST", trust);

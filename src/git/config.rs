@@ -46,6 +46,8 @@ pub struct Access {
     pub public_key: Option<PathBuf>,
     pub passphrase: Option<String>,
     pub ssl_verify: bool,
+    /// Whether the `git` command checks certificates even if its `http.sslVerify` is false.
+    pub overrides_git_ssl_verify: bool,
     pub proxy: Option<String>,
     pub known_hosts: KnownHosts,
 }

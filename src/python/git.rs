@@ -68,6 +68,7 @@ struct Connection {
     pubkey: Option<PathBuf>,
     passphrase: Option<String>,
     ssl_verify: bool,
+    overrides_git_ssl_verify: bool,
     proxy: Option<String>,
     known_hosts: Vec<PathBuf>,
     remembered_hosts: PathBuf,
@@ -90,6 +91,7 @@ impl From<Connection> for Settings {
             public_key: connection.pubkey,
             passphrase: connection.passphrase,
             ssl_verify: connection.ssl_verify,
+            overrides_git_ssl_verify: connection.overrides_git_ssl_verify,
             proxy: connection.proxy,
             known_hosts: KnownHosts {
                 files: connection.known_hosts,

@@ -115,6 +115,8 @@ def _difference(remote: Options) -> str | None:
         return "ssl_verify is empty, which stock takes for false"
     if remote.url.startswith("ext::"):
         return "the URL runs a command, which our transports do not allow"
+    if re.match(r"https?://[^?]*\?", remote.url, re.IGNORECASE):
+        return "the URL has a query, which the transport git does not allow"
     for ref in refs:
         if re.search(r"[~^]|@\{", ref):
             return f"{ref!r} is an expression, and not a branch, a tag or a commit id"

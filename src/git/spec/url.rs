@@ -95,6 +95,10 @@ impl Server {
         }
     }
 
+    pub fn is_http(&self) -> bool {
+        matches!(self.scheme, Scheme::Http | Scheme::Https)
+    }
+
     /// Parses `user@host:path`, or libgit2's `[user@host:port]:path`.
     fn scp_style(text: &str) -> Result<Self> {
         let authority = match text.find("]:") {

@@ -45,7 +45,7 @@ pub fn configure(git: &mut Invocation) -> Result<()> {
     let in_options = access.user.as_deref().zip(access.password.as_deref());
     let in_url = git.server.clone().filter(has_user);
     let origin = match in_url.or(git.origin.clone().filter(has_user)) {
-        Some(origin) if is_http(&origin) => origin,
+        Some(origin) if origin.is_http() => origin,
         // The options' login is for the server that an `insteadOf` rule leads to, if there is one.
         _ if in_options.is_some() => match resolve_url(&settings.url) {
             Ok(Address::Network(origin)) => origin,
@@ -55,10 +55,6 @@ pub fn configure(git: &mut Invocation) -> Result<()> {
     };
     let is_allowed = origin.scheme == Scheme::Https || access.insecure_auth;
     offer_login(git, &origin, in_options.filter(|_| is_allowed))
-}
-
-pub fn is_http(server: &Server) -> bool {
-    matches!(server.scheme, Scheme::Http | Scheme::Https)
 }
 
 /// Adds a credential helper for `server` alone, so that a redirect's target gets nothing. It has the
@@ -74,7 +70,7 @@ fn offer_login(
     let in_url = server.user.as_deref().zip(server.password.as_deref());
     let complete = in_url.or(in_options);
     let user_only = server.user.as_deref().map(|user| (user, ""));
-    let Some((user, password)) = complete.or(user_only).filter(|_| is_http(server)) else {
+    let Some((user, password)) = complete.or(user_only).filter(|_| server.is_http()) else {
         return Ok(());
     };
     if user.contains(['\n', '\r']) || password.contains(['\n', '\r']) {

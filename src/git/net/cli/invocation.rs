@@ -9,7 +9,6 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::time::{Duration, Instant};
 
-use super::http::is_http;
 use super::messages;
 use crate::git::config::Settings;
 use crate::git::net::control::FetchControl;
@@ -129,7 +128,7 @@ impl<'a> Invocation<'a> {
             return Err(Error::refused("its URL may not start with ext:: or fd::"));
         }
         let mut url = match &self.server {
-            Some(server) if is_http(server) && server.url.contains(['?', '#']) => {
+            Some(server) if server.is_http() && server.url.contains(['?', '#']) => {
                 return Err(Error::refused(
                     "its URL has a ? or a #, and git would show what follows on a command line",
                 ));

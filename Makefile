@@ -114,7 +114,7 @@ oldest-test: extras $(ENVS)/$(OLDEST)/.done
 	$(call pytest,$(EXTRAS),$(OLDEST)) $(call parallel,2) tests/integration tests/functional tests/unit
 
 middle-test-%: extras $(ENVS)/%/.done
-	$(call pytest,$(EXTRAS),$*) -m 'not same_on_every_salt' tests/integration tests/functional tests/unit
+	$(call pytest,$(EXTRAS),$*) -m 'not oldest_and_newest' tests/integration tests/functional tests/unit
 
 mixed-test: extras $(ALL_ENVS)
 	$(call pytest,$(EXTRAS),$(NEWEST)) tests/mixed

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 #: Each call runs in a forked child, so that an abort loses only one result and Salt is imported
 #: once.

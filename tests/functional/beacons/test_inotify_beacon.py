@@ -18,6 +18,8 @@ from tests.support.beacons import (
 )
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.oldest_and_newest
+
 
 def beacon(path, *settings, **options):
     return [{"files": {str(path): {"mask": ["create"], **options}}}, *settings]

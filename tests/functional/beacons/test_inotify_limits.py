@@ -17,7 +17,7 @@ from saltext.hotpath._monitoring import doctor, recorder, report
 from tests.support.beacons import SynchronousTicker
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def set_limit(name, value):

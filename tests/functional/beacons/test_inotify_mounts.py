@@ -17,7 +17,7 @@ from tests.support.beacons import (
 )
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 CLOCK_REALTIME_COARSE = 5
 

@@ -15,7 +15,7 @@ from saltext.hotpath._monitoring import doctor, metrics, recorder, report
 from tests.support.beacons import TICK_TIMEOUT, Ticker, wait_for_idle_watchers
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def mount_that_hangs(point):

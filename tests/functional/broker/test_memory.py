@@ -13,7 +13,7 @@ import msgpack
 import pytest
 import zmq
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 MIB = 1 << 20
 FAILED = "Some exception handling minion payload"

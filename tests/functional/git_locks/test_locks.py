@@ -123,6 +123,7 @@ def test_without_kernel_locks_stock_runs_and_one_warning_says_why(cache, remote,
     assert Child(update_twice).wait() == 0
 
 
+@pytest.mark.oldest_and_newest
 class TestDeadHolder:
     @pytest.mark.parametrize("provider", PROVIDERS)
     @pytest.mark.parametrize("role", ["gitfs", "git_pillar", "winrepo"])

@@ -20,6 +20,8 @@ from tests.support.git_provider import Files, Pillars, remote
 from tests.support.git_servers import HOST, GitDaemon, Relay
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.oldest_and_newest
+
 
 @pytest.fixture
 def repo(scratch):

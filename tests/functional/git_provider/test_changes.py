@@ -14,7 +14,7 @@ from tests.support.git_provider import Files, Pillars, link, master_opts, plumb,
 from tests.support.git_signing import SshKey
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 class Bus:

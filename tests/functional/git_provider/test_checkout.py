@@ -11,7 +11,7 @@ import salt.loader
 from tests.support.git import Repository
 from tests.support.git_provider import Pillars, link, master_opts, plumb, remote
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 TEXTS = {
     "a.cmd": "one\ntwo\n",

@@ -11,7 +11,7 @@ from tests.support.git_history import BIG, History, noise, packs_of, served
 from tests.support.git_provider import Files, remote
 from tests.support.git_servers import HOST, Inetd
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 class TracedDaemon(Inetd):

@@ -12,7 +12,7 @@ from tests.support.git_provider import Files, Pillars, plumb, remote
 from tests.support.git_servers import HOST, GitDaemon, HttpServer, Relay, Sshd, make_key, openssh
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 #: The size of a file that does not compress.
 BIG = 200_000

@@ -17,6 +17,8 @@ from tests.support.git import Repository
 from tests.support.git_provider import Files, link, master_opts, plumb, remote
 from tests.support.git_servers import GitDaemon
 
+pytestmark = pytest.mark.oldest_and_newest
+
 
 @pytest.fixture
 def repo(scratch):

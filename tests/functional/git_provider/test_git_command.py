@@ -34,7 +34,7 @@ from tests.support.git_servers import (
 )
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 PR_SET_DUMPABLE = 4
 BUILTIN = {"hotpath_git_transport": "builtin"}

@@ -23,7 +23,7 @@ from tests.support.git_locks import Child
 from tests.support.git_provider import Files, Pillars
 from tests.support.git_servers import GitDaemon
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 @pytest.mark.parametrize("branch", ["dev", "2024"])

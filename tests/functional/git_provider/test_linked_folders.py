@@ -6,7 +6,7 @@ import salt.fileserver
 from tests.support.git import Repository
 from tests.support.git_provider import Files, link, master_opts, remote
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 ON = {"hotpath_git_list_linked_dirs": True}
 

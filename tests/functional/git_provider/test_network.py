@@ -29,7 +29,7 @@ from tests.support.git_servers import (
 )
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 LOGIN = {"user": "me", "password": "s3cret"}
 

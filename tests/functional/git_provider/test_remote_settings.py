@@ -10,7 +10,7 @@ from saltext.hotpath._monitoring import doctor
 from tests.support.daemons import Master
 from tests.support.git_provider import master_opts, remote
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 URL = "https://me:hunter2@git.invalid/org/a.git"
 PLAIN = "https://git.invalid/org/a.git"

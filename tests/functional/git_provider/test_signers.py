@@ -19,6 +19,8 @@ from tests.support.git_provider import Files, Pillars, files_under, master_opts,
 from tests.support.git_servers import GitDaemon
 from tests.support.git_signing import Keyring, PgpKey, SshKey
 
+pytestmark = pytest.mark.oldest_and_newest
+
 
 @pytest.fixture(scope="module")
 def keys():

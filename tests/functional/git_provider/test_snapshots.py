@@ -20,7 +20,7 @@ from tests.support.git_locks import FORK
 from tests.support.git_provider import Files, Pillars, files_under, remote
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 F_OFD_SETLK = 37
 FILLER = {f"d{number % 3}/f{number}": str(number) for number in range(12)}

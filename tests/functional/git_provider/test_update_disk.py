@@ -11,7 +11,7 @@ import pytest
 from tests.support.git_history import BIG, History, noise, packs_of, served
 from tests.support.git_provider import TRANSPORT_VARIABLE, Files
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 class Disk:

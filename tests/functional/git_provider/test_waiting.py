@@ -22,7 +22,7 @@ from tests.support.git_provider import Files, Pillars, remote
 from tests.support.git_servers import HOST, GitDaemon, Relay
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 HOUR = {"hotpath_git_timeout": 3600}
 

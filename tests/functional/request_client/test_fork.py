@@ -16,6 +16,8 @@ from tests.support.requests import (
     send_unanswered,
 )
 
+pytestmark = pytest.mark.oldest_and_newest
+
 
 def in_child(check):
     """Fork, and return a function that waits for the child and says whether `check` passed."""

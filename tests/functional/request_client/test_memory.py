@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.requests import Peer, run_script
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 SIZE = 40 << 20
 

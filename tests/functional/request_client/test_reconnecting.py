@@ -4,12 +4,15 @@ import socket
 import threading
 import time
 
+import pytest
 import zmq
 from salt.exceptions import SaltReqTimeoutError
 
 from tests.support.ports import free_port
 from tests.support.requests import DROP, Peer, connections_to, run_script, send_unanswered
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def test_a_queued_request_survives_a_restart_of_the_master(loop):

@@ -12,7 +12,7 @@ from tests.support.requests import (
 )
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def test_ten_thousand_clients_leave_nothing_behind(peer):

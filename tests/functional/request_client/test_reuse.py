@@ -3,9 +3,13 @@
 import os
 import time
 
+import pytest
+
 from tests.support.ports import free_port
 from tests.support.requests import Loop, Peer, connections_to, send_unanswered
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def send_with_new_client(loop, peer, load="load", **opts):

@@ -9,7 +9,7 @@ from salt.exceptions import SaltReqTimeoutError
 from tests.support.git_servers import HOST, Relay
 from tests.support.requests import Peer, send_together
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 LARGE = "x" * 8_000_000
 

@@ -10,7 +10,7 @@ from ci import audit_salt, salt_releases, sweep
 from saltext.hotpath import _review
 from tests.support.edited_salt import insert
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 THIS = salt.version.__version__
 NEXT = f"{THIS.partition('.')[0]}.99"

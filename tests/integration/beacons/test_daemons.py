@@ -101,6 +101,7 @@ def test_status_shows_the_daemons_beacons_and_a_job_inherits_no_descriptor(
     wait_for(lambda: minion.ask("hotpath.status")["beacons"] == {}, "the status to follow")
 
 
+@pytest.mark.oldest_and_newest
 def test_a_state_run_drops_its_own_changes_and_no_others(minion, reported, scratch):
     settings = {"disable_during_state_run": True}, {"interval": 3}
     minion.ask("beacons.add", "inotify", create_beacon(scratch, *settings))
@@ -113,7 +114,7 @@ def test_a_state_run_drops_its_own_changes_and_no_others(minion, reported, scrat
     assert reported.flush() == ["before", "after"]
 
 
-@pytest.mark.same_on_every_salt
+@pytest.mark.oldest_and_newest
 def test_a_burst_of_several_ticks_arrives_in_order_while_pings_are_answered(
     minion, reported, scratch
 ):
@@ -125,6 +126,7 @@ def test_a_burst_of_several_ticks_arrives_in_order_while_pings_are_answered(
     assert reported.flush() == names
 
 
+@pytest.mark.oldest_and_newest
 def test_releases_that_are_exchanged_back_to_back_stay_watched(minion, reported, scratch):
     for name in ("current/one", "v2/two", "v3/three"):
         (scratch / name).mkdir(parents=True)
@@ -156,6 +158,7 @@ def test_releases_that_are_exchanged_back_to_back_stay_watched(minion, reported,
     assert loop.memory_info().rss < memory_before + 50 * 2**20
 
 
+@pytest.mark.oldest_and_newest
 def test_an_event_with_a_path_of_70_kb_arrives_and_so_do_later_ones(minion, reported, scratch):
     files = {str(scratch): {"mask": ["create"], "auto_add": True, "exclude": ["*-dir"]}}
     minion.ask("beacons.add", "inotify", [{"files": files}])
@@ -166,6 +169,7 @@ def test_an_event_with_a_path_of_70_kb_arrives_and_so_do_later_ones(minion, repo
         assert reported.flush() == ["deep"]
 
 
+@pytest.mark.oldest_and_newest
 def test_a_proxy_minion_keeps_its_watch_through_refreshes(stock_master, scratch):
     watched = scratch / "watched"
     watched.mkdir()
@@ -206,6 +210,7 @@ def reacting_master():
 
 
 @pytest.mark.parametrize("hotpath", [False, True])
+@pytest.mark.oldest_and_newest
 def test_only_stock_loops_from_service_event_to_highstate(reacting_master, scratch, hotpath):
     modules = scratch / "modules"
     modules.mkdir()

@@ -13,7 +13,7 @@ from tests.support.fleet import receive
 from tests.support.slow_peers import return_request
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def upload(member, name, data, at):

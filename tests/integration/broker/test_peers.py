@@ -24,7 +24,7 @@ from tests.support.requests import Loop, attempt
 from tests.support.slow_peers import GREETING, HANDSHAKE, header
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def test_a_later_connection_takes_over_an_identity(master, fleet, web, db):

@@ -21,7 +21,7 @@ from tests.support.fleet import PROBE_HASH, receive, stuck_workers
 from tests.support.slow_peers import HANDSHAKE, header, peak_growth, return_request
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def private_memory(process):

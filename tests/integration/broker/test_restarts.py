@@ -6,6 +6,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from tests.integration.broker.support import (
     WORKERS,
@@ -18,6 +19,8 @@ from tests.support.daemons import Minion
 from tests.support.fleet import PROBE_HASH, receive, stuck_workers
 from tests.support.slow_peers import HANDSHAKE, SlowPeers, header
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.oldest_and_newest
 
 
 def test_a_dead_worker_costs_only_its_own_request(master, fleet, web, db):

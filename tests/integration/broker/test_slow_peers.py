@@ -18,7 +18,7 @@ from tests.support.fleet import Fleet, PillarMaster
 from tests.support.slow_peers import SlowPeers, in_small_buffer_network, peak_growth, return_request
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 MEMORY_MB = 16
 DOWNLOADERS, UPLOADERS = 24, 6

@@ -11,6 +11,8 @@ from tests.support.git_provider import files_under, link
 from tests.support.logs import our_crashes
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.oldest_and_newest
+
 REACTOR = Path(__file__).parents[3] / "examples" / "reactor" / "apply_changed.sls"
 TAG = "salt/hotpath/git/updated"
 

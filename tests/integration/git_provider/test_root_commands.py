@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 
+import pytest
 import salt.fileserver
 import salt.loader
 import salt.pillar
@@ -19,6 +20,8 @@ from tests.support.git import Repository, pillar_files
 from tests.support.git_locks import Cache, Child, holder, is_free, lock_file
 from tests.support.git_servers import HOST, GitDaemon, Sshd, make_key, ssh_keygen
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.oldest_and_newest
 
 USER = pwd.getpwnam("nobody")
 #: CAP_DAC_READ_SEARCH lets that user import Python and Salt from wherever they are installed.

@@ -8,7 +8,7 @@ from tests.support.git import Repository, pillar_files
 from tests.support.git_signing import SshKey
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.same_on_every_salt
+pytestmark = pytest.mark.oldest_and_newest
 
 #: Makes the package's own hooks fail to load, as a damaged file does.
 DAMAGE = "import sys; sys.modules['saltext.hotpath._hooks._seams'] = None"

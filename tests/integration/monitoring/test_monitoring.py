@@ -25,6 +25,8 @@ from tests.support.monitoring import findings, samples, status
 from tests.support.ports import free_port
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.oldest_and_newest
+
 MANUAL = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
 PASSWORD = "open-sesame"
 

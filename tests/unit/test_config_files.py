@@ -15,7 +15,9 @@ def non_default(setting):
         return str(not setting.default), not setting.default
     if isinstance(setting.default, int):
         return str(setting.default + 1), setting.default + 1
-    return "/srv/a file", ("/srv/a file",) if isinstance(setting.default, tuple) else "/srv/a file"
+    if isinstance(setting, config.OneOf):
+        return setting.words[-1], setting.words[-1]
+    return "/srv/a file", ("/srv/a file",) if isinstance(setting, config.Paths) else "/srv/a file"
 
 
 TYPED = {"hotpath": "true"} | {

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,12 @@ def is_served_in_every_way(member):
         and member.read(chunk)["data"] == CHUNK
         and member.read_pillar(ask(member.pillar_request())) == {"for": member.id}
     )
+
+
+def has_downloaded_quickly(member):
+    start = time.monotonic()
+    member.fleet.ask(member.request("_serve_file", path="chunk", loc=0, saltenv="base"))
+    return time.monotonic() - start < 1
 
 
 def slow_peers_cost_only_themselves(master, healthy, slow, is_under_way):
@@ -102,6 +109,9 @@ def main(scratch):
             # The mount is busy until the kernel has finished closing the spool file.
             remount = ["mount", "-o", "remount,ro", fallback]
             wait_for(lambda: subprocess.call(remount) == 0, "a read-only mount", interval=0.2)
+            # With no disk, only a minion whose last MiB took under a second passes the slow ones.
+            # On a busy machine, the healthy minion's may have taken longer.
+            wait_for(lambda: has_downloaded_quickly(healthy), "a quick download")
             slow_peers_cost_only_themselves(
                 master, healthy, slow, lambda peers: peers.downloading >= 3
             )

@@ -112,6 +112,8 @@ def main(scratch):
             # With no disk, only a minion whose last MiB took under a second passes the slow ones.
             # On a busy machine, the healthy minion's may have taken longer.
             wait_for(lambda: has_downloaded_quickly(healthy), "a quick download")
+            # And the slow minion's may have taken less, so this is one that the broker has not seen.
+            slow = fleet.sign_in("also-slow")
             slow_peers_cost_only_themselves(
                 master, healthy, slow, lambda peers: peers.downloading >= 3
             )

@@ -101,7 +101,10 @@ def main(scratch):
                 peers.downloading == DOWNLOADERS and spool_files(master.queue_process()) == [folder]
             )
 
+        allowed = shutil.disk_usage(cachedir).used + (1 << 20)
         slow_peers_cost_only_themselves(master, healthy, slow, all_are_on_disk_in(cachedir))
+        # The kernel frees the spool file's space a little after its descriptor is gone.
+        wait_for(lambda: shutil.disk_usage(cachedir).used < allowed, "the space to be freed")
         assert "cannot use disk space" not in master.log()
         with nearly_full(cachedir):
             slow_peers_cost_only_themselves(master, healthy, slow, all_are_on_disk_in(fallback))
@@ -112,7 +115,7 @@ def main(scratch):
             # With no disk, only a minion whose last MiB took under a second passes the slow ones.
             # On a busy machine, the healthy minion's may have taken longer.
             wait_for(lambda: has_downloaded_quickly(healthy), "a quick download")
-            # And the slow minion's may have taken less, so this is one that the broker has not seen.
+            # The slow minion's may have taken less, so use one whose speed is not known.
             slow = fleet.sign_in("also-slow")
             slow_peers_cost_only_themselves(
                 master, healthy, slow, lambda peers: peers.downloading >= 3

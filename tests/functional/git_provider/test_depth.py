@@ -3,6 +3,7 @@
 import contextlib
 import random
 import shutil
+import socket
 
 import pytest
 import salt.config
@@ -241,14 +242,19 @@ def test_an_old_stall_does_not_prevent_a_fetch_of_the_history(scratch, repo, cap
         wait_for(lambda: files.read("a", repo.first) == b"1", "the old commit", interval=0.5)
 
 
+def read_pkt_line(connection):
+    """Read one whole packet, since git writes its length and its payload separately."""
+    length = connection.recv(4, socket.MSG_WAITALL)
+    return length + connection.recv(int(length, 16) - 4, socket.MSG_WAITALL)
+
+
 class WithoutShallow(Relay):
     """Removes the ``shallow`` capability from a git daemon's advertisement."""
 
     def pump(self, client, upstream):
         # Protocol version 2 has another advertisement.
-        upstream.sendall(client.recv(65536).replace(b"version=2", b"version=0"))
-        with upstream.makefile("rb", buffering=0) as announced:
-            client.sendall(announced.readline().replace(b" shallow ", b" nothing "))
+        upstream.sendall(read_pkt_line(client).replace(b"version=2", b"version=0"))
+        client.sendall(read_pkt_line(upstream).replace(b" shallow ", b" nothing "))
         super().pump(client, upstream)
 
 

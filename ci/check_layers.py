@@ -45,7 +45,7 @@ PYTHON_LAYERS: Layers = {
         ".",
         "_hooks",
         "_monitoring _review",
-        "_beacons _broker _codec _git _git_locks _request_client",
+        "_beacons _broker _codec _events _git _git_locks _pillar _request_client",
         "_core",
         "config",
         "_files _log_once _native",

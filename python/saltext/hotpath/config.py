@@ -12,7 +12,16 @@ from saltext.hotpath import _log_once
 Opts = Mapping[str, Any]
 T = TypeVar("T")
 
-PARTS = ("beacons", "git_locks", "git_provider", "request_client", "request_broker", "codec")
+PARTS = (
+    "beacons",
+    "git_locks",
+    "git_provider",
+    "request_client",
+    "request_broker",
+    "codec",
+    "pillar",
+    "events",
+)
 #: What Salt uses git for. Each role has its own remotes and its own ``<role>_provider`` key.
 GIT_ROLES = ("gitfs", "git_pillar", "winrepo")
 

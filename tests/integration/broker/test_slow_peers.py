@@ -115,8 +115,8 @@ def main(scratch):
             # With no disk, only a minion whose last MiB took under a second passes the slow ones.
             # On a busy machine, the healthy minion's may have taken longer.
             wait_for(lambda: has_downloaded_quickly(healthy), "a quick download")
-            # The slow minion's may have taken less, so use one whose speed is not known.
-            slow = fleet.sign_in("also-slow")
+            # The slow minion has been fast so far, and must not keep that advantage.
+            wait_for(lambda: has_downloaded_quickly(slow), "a quick download")
             slow_peers_cost_only_themselves(
                 master, healthy, slow, lambda peers: peers.downloading >= 3
             )

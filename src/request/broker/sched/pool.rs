@@ -159,6 +159,10 @@ impl Pool {
         self.queues[class as usize].tasks.remove(sender, entry);
     }
 
+    pub fn tasks_of(&self, class: Class, sender: &Sender) -> Vec<TaskId> {
+        self.queues[class as usize].tasks.tasks_of(sender)
+    }
+
     /// Takes an idle worker and the task whose turn it is.
     pub fn pop(&mut self, now: Instant, headroom: Headroom) -> Option<(PeerId, TaskId)> {
         self.idle.back()?;

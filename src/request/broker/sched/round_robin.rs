@@ -33,6 +33,11 @@ impl RoundRobinQueue {
         self.by_sender.is_empty()
     }
 
+    pub fn tasks_of(&self, sender: &Sender) -> Vec<TaskId> {
+        let entries = self.by_sender.get(sender).into_iter().flatten();
+        entries.map(|entry| entry.task).collect()
+    }
+
     pub fn push(&mut self, sender: &Sender, entry: QueueEntry) {
         self.update_sender(sender, false, |entries| entries.insert(entry));
     }

@@ -25,6 +25,11 @@ const MAX_SMALL_UNVERIFIED: usize = 64 << 10;
 /// The bytes that an unverified request counts for in addition to its body.
 const UNVERIFIED_OVERHEAD: usize = 2048;
 
+/// Reading a request above this size can kill a worker that is short of memory.
+const MAX_HARMLESS_SIZE: usize = 1 << 20;
+/// Such a request fails once this many workers have died before they had read it.
+const MAX_WORKERS_LOST: u32 = 3;
+
 /// If a pillar render has run this long and a retry waits for it, the render may be hung, so a
 /// second one starts.
 pub const RENDER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -71,6 +76,8 @@ struct Task {
     is_running: bool,
     /// Whether a retry has joined this task.
     is_retried: bool,
+    /// How many workers died before they had read this task's request.
+    workers_lost: u32,
     /// `None` while the task runs, or waits for an earlier write.
     queued_in: Option<Class>,
     recipients: Vec<ReplyTo>,
@@ -135,7 +142,7 @@ pub struct Scheduler {
     pillars: BTreeMap<PillarKey, TaskId>,
     order: WriteOrder,
     reply_cache: ReplyCache,
-    pub speeds: DownloadSpeeds,
+    speeds: DownloadSpeeds,
     /// The bytes of all unverified tasks. Above `max_unverified_size`, large unverified requests
     /// are refused, and abandoned ones are dropped.
     unverified_size: usize,
@@ -281,6 +288,7 @@ impl Scheduler {
             arrived_at: now,
             is_running: false,
             is_retried: false,
+            workers_lost: 0,
             entry: QueueEntry {
                 requested_at: now,
                 task: id,
@@ -321,18 +329,25 @@ impl Scheduler {
 
     /// Removes a dead worker, and returns the recipients of the task that was lost with it.
     ///
-    /// If the worker cannot have begun its task, the task is queued again instead.
+    /// If the worker cannot have begun its task, the task is queued again instead, unless reading
+    /// it seems to be what kills the workers.
     pub fn remove_worker(&mut self, worker: PeerId, may_have_begun: bool) -> Vec<ReplyTo> {
         let Some(Worker { pool, running }) = self.workers.remove(&worker) else {
             return Vec::new();
         };
         self.totals.workers_lost += 1;
         self.pools[pool].remove_worker(worker);
-        match running {
-            Some(running) if may_have_begun => return self.remove_task(running.task).recipients,
-            Some(running) => self.enqueue(running.task),
-            None => {}
+        let Some(running) = running else {
+            return Vec::new();
+        };
+        let task = self.task(running.task);
+        task.workers_lost += 1;
+        let kills_workers =
+            task.workers_lost >= MAX_WORKERS_LOST && task.body.len() > MAX_HARMLESS_SIZE;
+        if may_have_begun || kills_workers {
+            return self.remove_task(running.task).recipients;
         }
+        self.enqueue(running.task);
         Vec::new()
     }
 
@@ -434,6 +449,34 @@ impl Scheduler {
             }
         }
         senders
+    }
+
+    /// Records that a download's reply of `size` bytes is being sent to `sender`.
+    pub fn note_download_start(&mut self, sender: &Sender, size: usize) {
+        self.speeds.note_start(sender, size);
+        self.requeue_downloads(sender);
+    }
+
+    /// Records that `sender` has read a download's reply of `size` bytes in the duration `took`.
+    pub fn note_download_end(&mut self, sender: &Sender, size: usize, took: Duration) {
+        self.speeds.note_end(sender, size, took);
+        self.requeue_downloads(sender);
+    }
+
+    /// Moves the queued downloads of `sender` to the class for its current speed. Otherwise a
+    /// minion that has turned slow would use up the memory that is kept for fast ones.
+    fn requeue_downloads(&mut self, sender: &Sender) {
+        let outdated = if self.speeds.is_fast(sender) {
+            Class::Download
+        } else {
+            Class::FastDownload
+        };
+        for pool in 0..self.pools.len() {
+            for id in self.pools[pool].tasks_of(outdated, sender) {
+                self.dequeue(id);
+                self.enqueue(id);
+            }
+        }
     }
 
     /// The number of running downloads for minions that may be slow, leaving out hung ones.

@@ -111,6 +111,11 @@ impl Master {
         recipients.map(|reply_to| reply_to.client).collect()
     }
 
+    fn read_a_mib(&mut self, sender: &Sender, took: Duration) {
+        self.scheduler.note_download_start(sender, 1 << 20);
+        self.scheduler.note_download_end(sender, 1 << 20, took);
+    }
+
     fn run_one(&mut self) -> Option<u64> {
         let (worker, request) = self.start()?;
         self.finish(worker, true);
@@ -289,9 +294,8 @@ fn a_write_that_hangs_is_passed_and_the_rest_keep_their_order() {
 #[test]
 fn a_fast_or_new_downloader_passes_thousands_of_slow_ones() {
     let mut master = Master::new(1);
-    let (fast, speeds) = (Sender::Minion("0".into()), &mut master.scheduler.speeds);
-    speeds.note_start(&fast, 1 << 20);
-    speeds.note_end(&fast, 1 << 20, Duration::from_millis(10));
+    let fast = Sender::Minion("0".into());
+    master.read_a_mib(&fast, Duration::from_millis(10));
     (2..4000).for_each(|minion| _ = master.submit(minion, minion, Kind::Download, minion));
     master.now += Duration::from_secs(1);
     for minion in [1, 0, 0, 0] {
@@ -303,12 +307,24 @@ fn a_fast_or_new_downloader_passes_thousands_of_slow_ones() {
     master.submit(0, 0, Kind::Download, 0);
     master.submit(1, 1, PILLAR, 1);
     assert_eq!(master.run_all(), [0, 1]);
-    master
-        .scheduler
-        .speeds
-        .note_end(&fast, 1 << 20, Duration::from_secs(40));
+    master.read_a_mib(&fast, Duration::from_secs(40));
     master.submit(0, 0, Kind::Download, 0);
     assert_eq!(master.start(), None);
+}
+
+#[test]
+fn queued_downloads_follow_their_minions_speed() {
+    let mut master = Master::new(1);
+    let minion = Sender::Minion("0".into());
+    master.read_a_mib(&minion, Duration::from_millis(10));
+    master.headroom = Headroom::FastDownloads;
+    (0..3).for_each(|request| _ = master.submit(request, 0, Kind::Download, request));
+    assert_eq!(master.run_one(), Some(0));
+
+    master.scheduler.note_download_start(&minion, 1 << 20);
+    assert_eq!(master.start(), None);
+    master.read_a_mib(&minion, Duration::from_millis(10));
+    assert_eq!(master.run_all(), [1, 2]);
 }
 
 #[test]
@@ -355,6 +371,22 @@ fn a_dead_worker_costs_only_a_request_that_it_may_have_begun() {
         (1, 1)
     );
     assert_eq!(master.run_all(), [2]);
+}
+
+#[test]
+fn a_large_request_that_kills_its_readers_fails_and_a_small_one_is_tried_again() {
+    for (padding, workers_lost) in [(2 << 20, 3), (0, 9)] {
+        let mut master = Master::new(9);
+        master.padding = padding;
+        master.submit(1, 1, RETURN, 1);
+        let mut failed = Vec::new();
+        while let Some((worker, _)) = master.start() {
+            failed.extend(master.scheduler.remove_worker(worker, false));
+        }
+        assert_eq!(master.scheduler.totals.workers_lost, workers_lost);
+        assert_eq!(failed.len() + master.scheduler.unanswered(), 1);
+        assert_eq!(failed.is_empty(), padding == 0);
+    }
 }
 
 #[test]

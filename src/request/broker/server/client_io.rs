@@ -73,8 +73,7 @@ impl Broker {
             }) = client.download.take()
         {
             self.scheduler
-                .speeds
-                .note_end(&sender, size, self.now - since);
+                .note_download_end(&sender, size, self.now - since);
         }
     }
 
@@ -242,7 +241,7 @@ impl Broker {
                 if id == reply_to.client || !client.has_begun_a_request() {
                     if let Some(sender) = downloader.cloned() {
                         let (size, since) = (reply.len(), broker.now);
-                        broker.scheduler.speeds.note_start(&sender, size);
+                        broker.scheduler.note_download_start(&sender, size);
                         client.download = Some(Download {
                             sender,
                             size,

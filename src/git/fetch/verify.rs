@@ -15,6 +15,16 @@ use crate::git::fs::unique_name;
 use crate::git::signing::{Keys, NOT_SIGNED, Verdict, Verifier};
 use crate::git::spec::refspec::{Advertisement, Refs, Refspecs, Selection, TAGS};
 
+/// The reason of a refusal that only [`Moves::Deferred`] keeps up.
+const AWAITS_FETCH: &str = "is signed, but awaits a fetch of any submodules";
+
+/// Whether a ref may move to a signed commit that is not served yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Moves {
+    Allowed,
+    Deferred,
+}
+
 /// The keys that one update trusts. They are read once, when it starts.
 pub struct Trust<'a> {
     context: &'a Context<'a>,
@@ -51,10 +61,13 @@ impl<'a> Trust<'a> {
             return Ok(None);
         }
         let mut targets = served_objects(old);
+        targets.extend(refusals(old).map(|(name, refusal)| (name.clone(), refusal.object)));
         // The submodules of a refused commit have not been fetched, so it must wait for a fetch.
-        if !context.settings.submodules {
-            targets.extend(refusals(old).map(|(name, refusal)| (name.clone(), refusal.object)));
-        }
+        let moves = if context.settings.submodules {
+            Moves::Deferred
+        } else {
+            Moves::Allowed
+        };
         let staging = cache.create_staging()?;
         staging.link_all_packs(&cache.repository_folder(old))?;
         let mut next = Manifest {
@@ -62,7 +75,7 @@ impl<'a> Trust<'a> {
             generation: unique_name(),
             ..old.clone()
         };
-        self.choose_refs(targets, Some(old), &staging, &mut next)?;
+        self.choose_refs(targets, moves, Some(old), &staging, &mut next)?;
         Ok(Some((staging, next)))
     }
 
@@ -70,6 +83,7 @@ impl<'a> Trust<'a> {
     pub fn choose_refs(
         &self,
         targets: Refs,
+        moves: Moves,
         before: Option<&Manifest>,
         staging: &StagingRepo,
         next: &mut Manifest,
@@ -91,11 +105,17 @@ impl<'a> Trust<'a> {
             judge.verdicts.extend(commits.map(|(_, &id)| (id, Ok(()))));
         }
         let mut refusal_of = |name: &str, object: Oid| -> Result<Option<String>> {
-            match known.map(|known| known.refused.get(name)) {
-                Some(Some(refusal)) if refusal.object == object => Ok(Some(refusal.reason.clone())),
-                Some(_) if last.get(name) == Some(&object) => Ok(None),
-                _ => Ok(judge.judge(name, object)?.err().map(str::to_owned)),
-            }
+            let is_served = last.get(name) == Some(&object);
+            let reason = match known.map(|known| known.refused.get(name)) {
+                Some(Some(old)) if old.object == object && old.reason != AWAITS_FETCH => {
+                    Some(&*old.reason)
+                }
+                Some(_) if is_served => None,
+                _ => judge.judge(name, object)?.err(),
+            };
+            let is_deferred = moves == Moves::Deferred && !is_served;
+            let reason = reason.or(is_deferred.then_some(AWAITS_FETCH));
+            Ok(reason.map(str::to_owned))
         };
         // As without signers, a ref is left out if it leads to no commit that we have.
         let with_commit = |object: Oid| {

@@ -15,7 +15,15 @@ from saltext.hotpath._git import health
 from saltext.hotpath._monitoring import rollback, signature_checks
 from tests.support.daemons import scratch_folder
 from tests.support.git import Repository, declared_options, pillar_files
-from tests.support.git_provider import Files, Pillars, files_under, master_opts, plumb, remote
+from tests.support.git_provider import (
+    Files,
+    Pillars,
+    add_submodule,
+    files_under,
+    master_opts,
+    plumb,
+    remote,
+)
 from tests.support.git_servers import GitDaemon
 from tests.support.git_signing import Keyring, PgpKey, SshKey
 
@@ -348,6 +356,34 @@ def test_a_submodule_is_pinned_by_the_signed_commit(scratch, repo, key, signed):
     commit = module.commit({"m": "2"})
     files = Files(scratch, [repo.url], hotpath_git_submodules=True, **signed)
     assert (files.read("lib/m"), files.read("m", commit)) == (b"1", None)
+
+
+def test_with_submodules_a_refusal_lasts_until_its_commit_is_served(
+    scratch, repo, keys, allowed, signed
+):
+    def alerts_after(listed):
+        allowed.write_bytes(listed)
+        files.update()
+        return take_alerts(files)
+
+    keys["ssh"].commit(repo, {"a": "1"})
+    opts = {"sock_dir": str(scratch / "s"), "hotpath_git_submodules": True}
+    files = Files(scratch, [repo.url], **opts, **signed)
+    alerts.spool(files.opts).mkdir(parents=True)
+    module = Repository(scratch / "module")
+    add_submodule(repo, "lib", module.url, module.commit({"m": "1"}))
+    keys["other_ssh"].commit(repo, {"a": "2"})
+    one, both = keys["ssh"].allowed(), keys["ssh"].allowed() + keys["other_ssh"].allowed()
+    assert alerts_after(one) == ["git/signature/refused"]
+
+    away = repo.path.rename(scratch / "away")
+    for listed, reason in ((one + b"# An edit\n", "not listed"), (both, "awaits a fetch")):
+        assert alerts_after(listed) == []
+        assert reason in refused(files)["refs/heads/master"]
+        assert files.read("a") == b"1"
+    away.rename(repo.path)
+    assert alerts_after(both) == ["git/signature/recovered"]
+    assert (files.read("a"), files.read("lib/m"), refused(files)) == (b"2", b"1", {})
 
 
 @pytest.mark.parametrize("problem", ["missing", "no keys", "no program"])

@@ -57,9 +57,14 @@ def announce(
     opts: config.Opts, role: str, remote: str, folder: str, report: GitReport, *, repeat: bool
 ) -> None:
     """Log and alert the refusals that are new. With `repeat`, log the older ones too."""
-    known, refused = set(parse(report.refused_before)), parse(report.refused)
-    refused.sort(key=known.__contains__)
-    new = [one for one in refused if one not in known]
+    # An edit of the keys may change the reason of a refusal, which does not make it a new one.
+    known = {one._replace(reason="") for one in parse(report.refused_before)}
+
+    def is_known(one: Refused) -> bool:
+        return one._replace(reason="") in known
+
+    refused = sorted(parse(report.refused), key=is_known)
+    new = [one for one in refused if not is_known(one)]
     if shown := refused if repeat else new:
         log.error(
             "Refusing commits of %s remote '%s' that have no trusted signature: %s",

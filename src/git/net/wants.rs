@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::CStr;
-use std::ptr;
+use std::{ptr, slice};
 
 use git2::{Binding, Odb, Oid, Remote};
+use libgit2_sys::git_remote_head;
 
 use crate::git::Result;
 use crate::git::cache::objects;
@@ -16,9 +17,9 @@ use crate::git::spec::refspec::{Advertisement, HEAD};
 /// libgit2 tries every refspec on every ref, so at most this many refs get a refspec each.
 const MAX_NAMED: usize = 32;
 
-/// Lists a connected remote's refs. git2's `Remote::list` panics on a name that is not UTF-8.
+/// The entries of a connected remote's advertisement, which the remote owns.
 #[allow(unsafe_code)]
-pub fn advertisement(remote: &Remote) -> Result<Advertisement> {
+fn heads<'a>(remote: &'a Remote) -> Result<&'a [*const git_remote_head]> {
     let (mut heads, mut count) = (ptr::null_mut(), 0);
     // SAFETY: the call writes `heads` and `count` before they are read.
     let status =
@@ -26,11 +27,21 @@ pub fn advertisement(remote: &Remote) -> Result<Advertisement> {
     if status < 0 {
         return Err(git2::Error::last_error(status).into());
     }
+    if count == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: `heads` is an array of `count` pointers, which lasts until the remote connects again.
+    Ok(unsafe { slice::from_raw_parts(heads, count) })
+}
+
+/// Lists a connected remote's refs. git2's `Remote::list` panics on a name that is not UTF-8.
+#[allow(unsafe_code)]
+pub fn advertisement(remote: &Remote) -> Result<Advertisement> {
     let mut advertised = Advertisement::default();
-    for index in 0..count {
-        // SAFETY: the remote owns `count` heads, whose strings are null or C strings.
+    for &head in heads(remote)? {
+        // SAFETY: the remote owns the head, whose strings are null or C strings.
         let (target, [name, symref_target]) = unsafe {
-            let head = &**heads.add(index);
+            let head = &*head;
             let names = [head.name, head.symref_target].map(|name| {
                 name.as_ref()
                     .and_then(|_| CStr::from_ptr(name).to_str().ok())
@@ -87,19 +98,12 @@ fn skip_others<'a>(
     odb: &Odb,
     names: &'a HashSet<String>,
 ) -> Result<Vec<&'a str>> {
-    let (mut heads, mut count) = (ptr::null_mut(), 0);
-    // SAFETY: the call writes `heads` and `count` before they are read.
-    let status =
-        unsafe { libgit2_sys::git_remote_ls(&raw mut heads, &raw mut count, remote.raw()) };
-    if status < 0 {
-        return Err(git2::Error::last_error(status).into());
-    }
     let mut remaining = Vec::new();
-    for index in 0..count {
-        // SAFETY: the remote, which nobody else is using, owns `count` heads on the heap, and each
+    for &head in heads(remote)? {
+        // SAFETY: the remote, which nobody else is using, owns the head, which is on the heap and
         // has a C string for a name. libgit2 sets their public field `local` in the same way.
         let (head, name, id) = unsafe {
-            let head = &mut *(*heads.add(index)).cast_mut();
+            let head = &mut *head.cast_mut();
             let (name, id) = (
                 CStr::from_ptr(head.name),
                 Oid::from_raw(&raw const head.oid),

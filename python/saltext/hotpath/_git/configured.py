@@ -45,11 +45,15 @@ def entries(role: str, opts: config.Opts) -> list[Any]:
 def remotes(role: str, opts: config.Opts) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each remote's URL as written, and its own options. Malformed entries are skipped."""
     for entry in entries(role, opts):
-        if isinstance(entry, str):
-            yield entry, {}
-        elif isinstance(entry, Mapping):
-            for written, options in entry.items():
-                yield str(written), {key: item[key] for item in _mappings(options) for key in item}
+        if isinstance(entry, (str, Mapping)):
+            yield from remotes_of(entry)
+
+
+def remotes_of(entry: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Like `remotes`, for one item of a list. The options may be a list or a plain mapping."""
+    for written, options in (entry if isinstance(entry, Mapping) else {str(entry): ()}).items():
+        items = [options] if isinstance(options, Mapping) else _mappings(options)
+        yield str(written), {key: item[key] for item in items for key in item}
 
 
 def split_branch(role: str, opts: config.Opts, text: str) -> tuple[str, str]:

@@ -50,24 +50,17 @@ def on_demand_source() -> object:
     return pillar_compile and pillar_compile.on_demand
 
 
-def operators_sources(opts: config.Opts) -> object:
-    """Return ``ext_pillar`` without the minion's source, which Salt appends to it."""
-    sources, on_demand = opts.get("ext_pillar"), on_demand_source()
-    is_appended = on_demand and isinstance(sources, list) and sources[-1:] == [on_demand]
-    return sources[:-1] if is_appended and sources else sources
-
-
 def _is_untrusted(opts: config.Opts, entry: object) -> bool:
     """Return whether a pillar remote may have come from someone other than the operator."""
     if not (on_demand_source() or hasattr(salt.utils.gitfs.GitBase, "validate_remote")):
         return False
-    return not any(entry in block for block in git_blocks(operators_sources(opts)))
+    return entry not in configured.entries("git_pillar", configured.without_on_demand(opts))
 
 
 def by_url(role: str, opts: config.Opts) -> dict[str, list[object]]:
     """Group the operator's entries by their text without its login."""
     if role == "git_pillar":
-        opts = {"ext_pillar": operators_sources(opts)}
+        opts = configured.without_on_demand(opts)
     groups: dict[str, list[object]] = {}
     for entry in configured.entries(role, opts):
         text = next(iter(entry), None) if isinstance(entry, Mapping) else entry

@@ -6,7 +6,7 @@ This does not need the native module, because `withheld` must work without it.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from saltext.hotpath import config
@@ -51,7 +51,7 @@ def _is_absolute_path(text: str) -> bool:
 
 def of_entry(role: str, opts: config.Opts, entry: object) -> Signers | None:
     """Return the signers of an item in a list of remotes, without validating that item."""
-    for written, options in _written_remotes(entry):
+    for written, options in configured.remotes_of(entry):
         branch, url = configured.split_branch(role, opts, written.strip())
         if role == "git_pillar" and configured.is_on_demand(entry, opts):
             own = remote_settings.of_on_demand(url, configured.without_on_demand(opts))
@@ -63,16 +63,9 @@ def of_entry(role: str, opts: config.Opts, entry: object) -> Signers | None:
     return None
 
 
-def _written_remotes(entry: object) -> Iterator[tuple[str, Mapping[str, object]]]:
-    for written, items in (entry if isinstance(entry, Mapping) else {str(entry): ()}).items():
-        listed = items if isinstance(items, (list, tuple)) else [items]
-        mappings = (item for item in listed if isinstance(item, Mapping))
-        yield str(written), {key: value for item in mappings for key, value in item.items()}
-
-
 def written(entry: object) -> str:
     """Return the text of an item in a list of remotes, without its options."""
-    return next((text for text, _ in _written_remotes(entry)), "")
+    return next((text for text, _ in configured.remotes_of(entry)), "")
 
 
 def requiring(role: str, opts: config.Opts) -> list[str]:

@@ -38,6 +38,7 @@ pub struct Settings {
 
 /// The credentials, the proxy, and which servers to trust. Not `Debug`, because it holds secrets.
 #[derive(Default)]
+#[allow(clippy::struct_excessive_bools)]
 pub struct Access {
     pub user: Option<String>,
     pub password: Option<String>,
@@ -45,6 +46,8 @@ pub struct Access {
     pub private_key: Option<PathBuf>,
     pub public_key: Option<PathBuf>,
     pub passphrase: Option<String>,
+    /// Whether stock would sign in without the options above, so that they may be out of date.
+    pub is_login_optional: bool,
     pub ssl_verify: bool,
     /// Whether the `git` command checks certificates even if its `http.sslVerify` is false.
     pub overrides_git_ssl_verify: bool,

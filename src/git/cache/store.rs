@@ -9,6 +9,7 @@
 //! verify-<id>/        the files of a signature check that is running
 //! update.lk           the update lock
 //! health              how the last updates went
+//! default-branch      what `fetch/short_listing.rs` remembers
 //! imported, progress, given-up, history-wanted
 //!                     marker files, of which only the modification time is read
 //! ```

@@ -14,6 +14,7 @@ pub mod outcome;
 pub mod policy;
 pub mod pool;
 mod shallow;
+mod short_listing;
 mod stall;
 mod submodules;
 pub mod update;

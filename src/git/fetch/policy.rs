@@ -15,6 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::outcome::Outcome;
 use crate::git::cache::health::{Failure, FetchHealth};
+use crate::git::config::Depth;
 use crate::lock::{Holder, State};
 
 /// How long a reader waits if it has nothing to serve. A minion waits 60 seconds for its pillar.
@@ -51,6 +52,11 @@ pub enum FetchReason {
     Unshallow,
     /// Stock Salt's clone at this path is newer than the cache, and is fetched from instead.
     Import(PathBuf),
+    /// Something needs stock Salt's clone. The fetch goes there, and leaves the cache alone.
+    StockClone {
+        folder: PathBuf,
+        depth: Option<Depth>,
+    },
 }
 
 impl FetchReason {
@@ -163,7 +169,9 @@ impl FetchPolicy<'_> {
             return false;
         }
         match self.reason {
-            FetchReason::Scheduled | FetchReason::Opportunistic => false,
+            FetchReason::Scheduled
+            | FetchReason::Opportunistic
+            | FetchReason::StockClone { .. } => false,
             // A holder that stalls needs a little longer than its stall limit to release the lock.
             FetchReason::Explicit => {
                 facts.time_without_progress(waited, now)
@@ -186,7 +194,10 @@ impl FetchPolicy<'_> {
         now: SystemTime,
     ) -> Option<Outcome> {
         let cooldown = match self.reason {
-            FetchReason::Scheduled | FetchReason::Explicit | FetchReason::Import(_) => return None,
+            FetchReason::Scheduled
+            | FetchReason::Explicit
+            | FetchReason::Import(_)
+            | FetchReason::StockClone { .. } => return None,
             FetchReason::Unshallow => {
                 return self
                     .skips_unshallow(facts, now)

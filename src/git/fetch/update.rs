@@ -15,8 +15,8 @@ use super::download::{self, Download};
 use super::gc::GcTask;
 use super::outcome::{FetchReport, Outcome};
 use super::policy::{CacheFacts, FetchPolicy, FetchReason, PROBE_TIMEOUT};
-use super::verify::{self, Trust};
-use super::{shallow, submodules};
+use super::verify::{self, Moves, Trust};
+use super::{shallow, short_listing, submodules};
 use crate::git::cache::health::{Failure, HealthChange};
 use crate::git::cache::manifest::Manifest;
 use crate::git::cache::objects;
@@ -90,7 +90,7 @@ impl FetchJob {
         duration: Duration,
         error: Option<&Error>,
     ) -> Option<HealthChange> {
-        if self.settings.is_guest {
+        if self.settings.is_guest || matches!(self.reason, FetchReason::StockClone { .. }) {
             return None;
         }
         // A duration of zero means that the update never had the lock, and so aborted no fetch.
@@ -147,6 +147,10 @@ impl Update<'_> {
             FetchReason::Unshallow => {
                 cache.request_full_history()?;
                 control.set_deadline(Instant::now() + reader_timeout);
+            }
+            FetchReason::StockClone { folder, depth } => {
+                self.context.transport().fetch_into_clone(folder, *depth)?;
+                return Ok(Outcome::Changed);
             }
             _ => {}
         }
@@ -350,7 +354,7 @@ impl Update<'_> {
         let mut base = intact.filter(|intact| !intact.shallow || depth.is_some());
         let (mut listed, mut previous_tips) = (None, Vec::new());
         if base.is_some() || depth.is_some() {
-            let selection = download::list_refs(context, address, refspecs)?;
+            let selection = self.list_refs(address, refspecs)?;
             if selection.needs_history() {
                 (depth, base) = (None, base.filter(|base| !base.shallow));
             }
@@ -388,7 +392,13 @@ impl Update<'_> {
         };
         if let Some(trust) = start.trust {
             let targets = selection.followed.into_iter().chain(selection.wanted);
-            trust.choose_refs(targets.collect(), published, &staging, &mut next)?;
+            trust.choose_refs(
+                targets.collect(),
+                Moves::Allowed,
+                published,
+                &staging,
+                &mut next,
+            )?;
         } else {
             next.refs = refs_to_commits(selection, base, &staging)?;
         }
@@ -421,6 +431,15 @@ impl Update<'_> {
         } else {
             Outcome::Unchanged
         })
+    }
+
+    fn list_refs(&self, address: &Address, refspecs: &Refspecs) -> Result<Selection> {
+        let Address::Verbatim(url) = address else {
+            return download::list_refs(&self.context, address, refspecs);
+        };
+        let is_scheduled = self.job.reason == FetchReason::Scheduled;
+        let advertised = short_listing::list_refs(&self.context, url, refspecs, is_scheduled)?;
+        Ok(refspecs.select(&advertised))
     }
 
     /// Each publication that may move a ref goes through here.

@@ -19,6 +19,7 @@ mod stream;
 mod transport;
 mod wants;
 
+pub use cli::Scope;
 pub use control::{AbortReason, FetchControl, Progress};
 pub use libgit2::init;
 pub use request::PackRequest;

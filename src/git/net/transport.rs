@@ -12,7 +12,7 @@ use super::control::FetchControl;
 use super::request::{PackRequest, write_ids};
 use super::resolve::resolve_url;
 use super::session::Session;
-use super::{cli, local};
+use super::{Scope, cli, local};
 use crate::git::Result;
 use crate::git::cache::objects;
 use crate::git::cache::staging::StagingRepo;
@@ -46,8 +46,12 @@ impl Transport<'_> {
                 let session = self.session(server)?;
                 session.fetch(&objects::empty()?, None, |_| HashSet::new())
             }
-            Address::Verbatim(url) => cli::list_refs(self.caller(), url),
+            Address::Verbatim(url) => self.list_with_git(url, Scope::All),
         }
+    }
+
+    pub fn list_with_git(&self, url: &str, scope: Scope) -> Result<Advertisement> {
+        cli::list_refs(self.caller(), url, scope)
     }
 
     /// Downloads a pack into `staging`, and returns the refs that the server had at that moment.
@@ -122,6 +126,11 @@ impl Transport<'_> {
         staging: &StagingRepo,
     ) -> Result<()> {
         local::copy_pack(path, tips, depth, known, staging, self.control)
+    }
+
+    /// Has the `git` command fetch into stock Salt's `clone`, whatever the remote's transport is.
+    pub fn fetch_into_clone(&self, clone: &Path, depth: Option<Depth>) -> Result<()> {
+        cli::fetch_into_clone(self.caller(), clone, depth)
     }
 
     fn caller(&self) -> cli::Caller<'_> {

@@ -152,6 +152,10 @@ impl Refspecs {
         !self.excludes(name) && self.local_names(name).next().is_some()
     }
 
+    pub fn match_only_branches_and_tags(&self) -> bool {
+        self.mappings.iter().all(|(from, _)| is_branch_or_tag(from))
+    }
+
     fn excludes(&self, name: &str) -> bool {
         self.exclusions
             .iter()
@@ -167,6 +171,11 @@ impl Refspecs {
         });
         local.filter(|name| name.starts_with("refs/") && !name.contains([' ', '\n']))
     }
+}
+
+/// Whether the remote's ref of this full `name` is a branch or a tag.
+pub fn is_branch_or_tag(name: &str) -> bool {
+    name.starts_with("refs/heads/") || name.starts_with(TAGS)
 }
 
 /// What the `*` in `pattern` stands for, if `name` matches.

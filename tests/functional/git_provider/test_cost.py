@@ -6,9 +6,10 @@ import re
 
 import pytest
 
+from saltext.hotpath._git import scope
 from tests.support.git import git
 from tests.support.git_history import BIG, History, noise, packs_of, served
-from tests.support.git_provider import Files, remote
+from tests.support.git_provider import Files, plumb, remote
 from tests.support.git_servers import HOST, Inetd
 
 pytestmark = pytest.mark.oldest_and_newest
@@ -154,6 +155,49 @@ def test_refs_to_commits_that_the_cache_has_need_no_download(scratch, repo, daem
     repo.git("branch", "old", "master~9")
     assert set(daemon.work_of(files.update).values()) == {0}
     assert files.read("a", "v9") == files.read("a", "old") == repo.text("old")
+
+
+def test_a_scheduled_update_does_not_list_many_unused_refs(scratch, repo, daemon):
+    def lists_them(files, is_scheduled=True):
+        with scope.setting(scope.is_scheduled, is_scheduled):
+            daemon.work_of(files.update)
+        return b"refs/pull/" in daemon.packets.read_bytes()
+
+    def follow(name):
+        repo.push(name, "master")
+        repo.git("symbolic-ref", "HEAD", f"refs/heads/{name}")
+
+    tip = repo.push("master")
+    script = "".join(f"create refs/pull/{number}/head {tip}\n" for number in range(1000))
+    plumb(repo, "update-ref", "--stdin", stdin=script.encode())
+    url, opts = f"{daemon.url}/repo", {"hotpath_git_transport": "git"}
+    files = Files(scratch, [remote(url, base="HEAD")], **opts)
+    assert lists_them(files)
+    published = files.cached("repo-")
+    assert not lists_them(files)
+    assert files.cached("repo-") == published
+    repo.push("master", "master")
+    repo.git("tag", "--annotate", "--message=x", "v1", "master")
+    assert not lists_them(files)
+    assert files.read("a") == files.read("a", "v1") == repo.text()
+
+    # Each of these finds a new default branch: a runner, the old one's removal, and an hour.
+    follow("second")
+    assert lists_them(files, is_scheduled=False)
+    assert files.read("a") == repo.text("second")
+    follow("third")
+    repo.git("update-ref", "-d", "refs/heads/second")
+    assert lists_them(files)
+    assert files.read("a") == repo.text("third")
+    follow("fourth")
+    os.utime(*files.cache.rglob("default-branch"), (0, 0))
+    assert lists_them(files)
+    assert files.read("a") == repo.text("fourth")
+
+    pulls = remote(url, refspecs=["+refs/pull/*/head:refs/remotes/origin/pr*"])
+    files = Files(scratch, [pulls], update=False, **opts)
+    assert lists_them(files)
+    assert "pr999" in files.envs()
 
 
 def test_what_pruning_leaves_out_is_not_fetched_again(scratch, repo, daemon):

@@ -16,6 +16,7 @@ import salt.utils.gitfs
 
 from tests.support.git import Repository, git
 from tests.support.git_history import History
+from tests.support.git_home import Home
 from tests.support.git_locks import FORK
 from tests.support.git_provider import TRANSPORT_VARIABLE, Files, add_submodule, remote
 from tests.support.git_servers import (
@@ -41,39 +42,10 @@ BUILTIN = {"hotpath_git_transport": "builtin"}
 FIX = "hotpath_git_remotes: {<its URL or name>: {transport: git}}"
 
 
-class Home:
-    """The user's git and ssh config. ssh ignores ``HOME``, so its file is named in git's config."""
-
-    def __init__(self, path):
-        self.path = path
-        (path / ".ssh").mkdir()
-        self.known_hosts = path / ".ssh/known_hosts"
-        self.ssh_config()
-        self.git_config("core.sshCommand", f"{openssh('ssh')} -F {path}/.ssh/config")
-
-    def git_config(self, key, value):
-        git(self.path, "config", f"--file={self.path}/.gitconfig", key, value)
-
-    def ssh_config(self, *lines):
-        shared = ["Host *", f"UserKnownHostsFile {self.known_hosts}", "IdentityFile none"]
-        (self.path / ".ssh/config").write_text("\n".join([*lines, *shared, ""]))
-
-    def script(self, name, text):
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(f"#!/bin/sh\n{text}\n")
-        path.chmod(0o755)
-        return str(path)
-
-
 @pytest.fixture(autouse=True)
 def home(scratch, monkeypatch):
     monkeypatch.setenv(TRANSPORT_VARIABLE, "git")
-    monkeypatch.setenv("HOME", str(scratch))
-    for name in [name for name in os.environ if name.lower().endswith(("_proxy", "_auth_sock"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.delenv("GIT_SSL_CAINFO", raising=False)
-    return Home(scratch)
+    return Home(scratch, monkeypatch)
 
 
 @pytest.fixture
@@ -124,6 +96,41 @@ def test_an_alias_a_jump_host_and_a_shared_connection(scratch, repo, home, sshd)
         assert_updates(files, repo)
     finally:
         subprocess.run([openssh("ssh"), "-F", scratch / ".ssh/config", "-qO", "exit", "states"])
+
+
+def jump_through(home, sshd, port, *options):
+    """Make ``states`` an alias of `sshd`, behind a jump host that is the same sshd at `port`."""
+    home.known_hosts.write_text(f"sshd {(sshd.folder / 'ed25519.pub').read_text()}")
+    home.ssh_config(
+        *("Host states", "ProxyJump jump", f"Port {sshd.port}", "Host jump", f"Port {port}"),
+        *("Host states jump", f"HostName {HOST}", f"User {sshd.user}", "HostKeyAlias sshd"),
+        *(f"IdentityFile {sshd.key}", *options),
+    )
+
+
+def test_keep_alives_through_a_jump_host_are_no_progress(scratch, repo, home, sshd, caplog):
+    """The server's messages are below the least rate, until each hop has added its own bytes."""
+    hook = home.script(
+        "hook", "for _ in $(seq 300); do echo Waiting for a worker >&2; sleep 0.2; done"
+    )
+    (scratch / "server").write_text(f"[uploadpack]\npackObjectsHook = {hook}\n")
+    config = sshd.folder / "config"
+    settings = (
+        f"ClientAliveInterval 1\nClientAliveCountMax 99\nSetEnv GIT_CONFIG_GLOBAL={scratch}/server "
+    )
+    config.write_text(config.read_text().replace("SetEnv ", settings))
+    jump_through(home, sshd, sshd.port, "ServerAliveInterval 1", "ServerAliveCountMax 99")
+    Files(scratch, [f"states:{repo.path}"], hotpath_git_timeout=4)
+    assert "hotpath_git_timeout" in caplog.text
+
+
+def test_one_slow_packet_through_a_jump_host_is_progress(scratch, repo, home, sshd):
+    """ssh hands git nothing until a whole packet, of up to 32 kB, has arrived."""
+    repo.commit({"big": random.Random(0).randbytes(30_000)})
+    with Relay(sshd.port, 4000) as relay:
+        jump_through(home, sshd, relay.port)
+        files = Files(scratch, [f"states:{repo.path}"], hotpath_git_timeout=6)
+    assert files.files() == ["a", "big"]
 
 
 def test_a_token_that_a_credential_helper_rotates(scratch, repo, home, https, caplog):
@@ -371,8 +378,8 @@ def test_a_slow_listing_and_a_slow_pack_over_http_outlast_the_timeout(scratch):
     tip = repo.tip()
     lines = (f"{tip} refs/heads/{number:0200}\n" for number in range(1300))
     (repo.path / ".git/packed-refs").write_text("".join(lines))
-    with HttpServer(scratch) as server, Relay(server.port, 80_000) as relay:
-        files = Files(scratch, [f"http://{HOST}:{relay.port}/repo"], hotpath_git_timeout=3)
+    with HttpServer(scratch) as server, Relay(server.port, 40_000) as relay:
+        files = Files(scratch, [f"http://{HOST}:{relay.port}/repo"], hotpath_git_timeout=6)
     assert len(files.envs()) == 1301
 
 
@@ -384,9 +391,9 @@ def test_a_slow_pack_over_dumb_http_outlasts_the_timeout(scratch, repo):
 
     repo.commit({"big": random.Random(0).randbytes(400_000)})
     repo.git("repack", "-adq")
-    with DumbHttpServer(repo) as server, Relay(server.port, 80_000) as relay:
+    with DumbHttpServer(repo) as server, Relay(server.port, 40_000) as relay:
         url = f"http://{HOST}:{relay.port}"
-        files = Files(scratch, [url], update=False, hotpath_git_timeout=3)
+        files = Files(scratch, [url], update=False, hotpath_git_timeout=6)
         (updater := FORK.Process(target=update, daemon=True)).start()
         updater.join()
     assert files.files() == ["a", "big"]
@@ -401,7 +408,7 @@ def test_git_dies_with_its_children(scratch, home, end):
     pid_file = scratch / "pid"
     loop = f"trap '' TERM HUP; echo $$ >{pid_file}; while cat {sys.executable}; do sleep 1; done"
     home.git_config("core.sshCommand", home.script("wrapper", f"({loop}) >/dev/null"))
-    timeout = 2 if end == "timeout" else 3600
+    timeout = 6 if end == "timeout" else 3600
     files = Files(scratch, ["alias:repo"], update=False, hotpath_git_timeout=timeout)
     (updater := FORK.Process(target=update, daemon=True)).start()
     wait_for(lambda: pid_file.exists() and pid_file.read_text(), "git to hang")

@@ -266,7 +266,10 @@ def test_a_masters_file_client_does_not_wait_for_an_update(scratch, repo):
 
 def test_a_masters_file_client_leaves_a_stalled_remote_alone(scratch, repo):
     with GitDaemon(scratch) as daemon, Relay(daemon.port, 0) as hung:
-        files = Files(scratch, [f"git://{HOST}:{hung.port}/repo", repo.url], hotpath_git_timeout=3)
+        remotes = [f"git://{HOST}:{hung.port}/repo", repo.url]
+        Files(scratch, remotes, hotpath_git_timeout=3)
+        wait_for(lambda: hung.connections, "the relay to count the stalled fetch")
+        files = Files(scratch, remotes, update=False)
         repo.commit({"a": "2"})
         assert read_as_a_reactor_does(files, "a") == "2"
         assert hung.connections == 1

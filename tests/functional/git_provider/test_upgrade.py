@@ -1,6 +1,9 @@
 """A site that has GitPython or gitcli keeps working when our provider takes its roles over."""
 
+import math
 import os
+import random
+import select
 import shutil
 from pathlib import Path
 
@@ -11,23 +14,11 @@ import salt.utils.gitfs
 
 from saltext.hotpath._monitoring import doctor, report
 from tests.support.daemons import Master
-from tests.support.git import PROVIDERS, Repository, declared_options, git, pillar_files
+from tests.support.git import Repository, declared_options, git, pillar_files
 from tests.support.git_provider import Files, Pillars, master_opts, remote
+from tests.support.git_servers import HOST, GitDaemon, Relay
 
 PARTS = ["git_locks", "git_provider"]
-
-
-@pytest.fixture
-def gitpython(monkeypatch):
-    """Make GitPython the provider that stock would pick, as in Salt's packages."""
-    monkeypatch.setattr(salt.utils.gitfs, "PYGIT2_VERSION", None)
-
-
-@pytest.fixture(params=[name for name in PROVIDERS if name != "pygit2"])
-def stock(request, monkeypatch, gitpython):
-    if request.param == "gitcli":
-        monkeypatch.setattr(salt.utils.gitfs, "GITPYTHON_VERSION", None)
-    return request.param
 
 
 @pytest.fixture
@@ -236,13 +227,53 @@ def filtered(scratch, monkeypatch, repo):
     return repo
 
 
-def test_gits_filters_still_apply_to_pillar(scratch, gitpython, filtered):
-    for side, config in (("stock", before("gitpython")), ("ours", {"hotpath": PARTS})):
+def test_gits_filters_still_apply_to_pillar(scratch, stock, filtered, caplog):
+    filtered.commit({"large": "version https://git-lfs.github.com/spec/v1\n"})
+    for side, config in (("stock", before(stock)), ("ours", {"hotpath": PARTS})):
         pillars = Pillars(scratch / side, [f"master {filtered.url}"], **config)
         for value in "XY":
             filtered.commit(pillar_files(colour=f"{side}{value}"))
             pillars.update()
             assert pillars.compile() == {"colour": f"{side}{value.lower()}"}
+    assert "LFS pointer" not in caplog.text
+
+
+class CutOff(Relay):
+    """Sends only `limit` bytes of each connection, so that a listing works and a pack stalls."""
+
+    limit = math.inf
+
+    def pump(self, client, upstream):
+        sent = 0
+        while not self.closed.is_set():
+            ends = [client] if sent > self.limit else [client, upstream]
+            for ready in select.select(ends, [], [], 0.05)[0]:
+                if not (data := ready.recv(4096)):
+                    return
+                (client if ready is upstream else upstream).sendall(data)
+                sent += len(data) if ready is upstream else 0
+
+
+def test_a_stalled_fetch_into_stocks_clone_ends_at_the_timeout(scratch, stock, filtered, caplog):
+    filtered.commit({**pillar_files(colour="X"), "big": random.Random(0).randbytes(300_000)})
+    with GitDaemon(scratch) as daemon, CutOff(daemon.port) as relay:
+        # Newer Salts skip a git:// URL.
+        (scratch / "gitconfig").write_text(
+            (scratch / "gitconfig").read_text()
+            + f'[url "git://{HOST}:{relay.port}/"]\ninsteadOf = file:///far/\n'
+        )
+        pillars = Pillars(scratch, ["master file:///far/repo"], hotpath=PARTS)
+        pillars.update()
+        relay.limit = 100_000
+        impatient = Pillars(scratch, pillars.remotes, hotpath=PARTS, hotpath_git_timeout=2)
+        assert "could not be fetched" in impatient.compile()["_errors"][0]
+        assert "hotpath_git_timeout" in caplog.text
+        assert not list(scratch.glob("cache/git_pillar/**/tmp_pack_*"))
+
+        relay.limit = math.inf
+        assert "_errors" in pillars.compile(), "readers leave it alone until the next update"
+        pillars.update()
+        assert pillars.compile() == {"colour": "x"}
 
 
 def test_gits_encodings_still_apply_to_winrepo(scratch, gitpython, repo):

@@ -25,8 +25,11 @@ def stock_pillar(remote: CheckoutRemote, compile_: scope.PillarCompile) -> Any:
     """Like `stock_checkout`, for the commit that `compile_` has resolved for `remote`."""
     key = (remote.native.folder, remote.get_checkout_target(), remote.fallback)
     stock = stock_checkout(remote, compile_.commits[key][1]) if key in compile_.commits else None
-    if stock and not stock.pillar_dirs and remote.native.health().failing_since:
-        compile_.fail(f"git_pillar remote '{remote.id}' is failing, and git has not checked it out")
+    if stock and not stock.pillar_dirs and remote.stock_clone and remote.stock_clone.has_failed():
+        compile_.fail(
+            f"git_pillar remote '{remote.id}' needs git's filters, and stock's clone of it could "
+            "not be fetched"
+        )
     return stock
 
 

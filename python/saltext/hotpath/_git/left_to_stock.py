@@ -79,7 +79,7 @@ def _unusable_git(role: str, opts: config.Opts, remotes: list[Options]) -> str |
 def _has_opted_in(opts: config.Opts, remotes: list[Options]) -> bool:
     """Return whether the config asks for something that only our provider does."""
     return config.GIT_TRANSPORT.read(opts) != "auto" or any(
-        remote.own_settings() or remote.has_signers() for remote in remotes
+        remote.own_settings() or remote.signers() for remote in remotes
     )
 
 

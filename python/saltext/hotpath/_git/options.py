@@ -16,7 +16,14 @@ from salt.exceptions import FileserverConfigError
 
 from saltext.hotpath import config
 from saltext.hotpath._core import log_once, redact, saved_config, store
-from saltext.hotpath._git import Declared, configured, may_be_commit_id, remote_settings, transports
+from saltext.hotpath._git import (
+    Declared,
+    configured,
+    is_named,
+    may_be_commit_id,
+    remote_settings,
+    transports,
+)
 from saltext.hotpath._git.signers import Signers, choose
 from saltext.hotpath._native import GitRemote
 
@@ -106,6 +113,8 @@ class Connection:
     privkey: str | None
     pubkey: str | None
     passphrase: str | None
+    #: Whether the ``git`` command also tries without the login above.
+    is_login_optional: bool
     ssl_verify: bool
     #: Whether the ``git`` command checks certificates even if its ``http.sslVerify`` is false.
     overrides_git_ssl_verify: bool
@@ -217,8 +226,9 @@ class Options:
                 "so the whole history is fetched"
             )
             return 0
-        # Salt 3008 fills in a 1 that nobody asked for, and that pygit2 and GitPython ignore.
-        if depth == 1 and "depth" not in self._own and _is_default_depth(self._opts, self.role):
+        # Salt 3008 fills in a 1 that nobody asked for, and that only gitcli obeys.
+        may_be_default = depth == 1 and "depth" not in self._own and not self._replaces_gitcli()
+        if may_be_default and _is_default_depth(self._opts, self.role):
             return 0
         return depth if 0 < depth <= _MAX_DEPTH and not self._pins_a_commit() else 0
 
@@ -277,8 +287,8 @@ class Options:
         target = remote_settings.target_of(self.role, name, self.branch, self.url)
         return remote_settings.of(target, opts)
 
-    def has_signers(self) -> bool:
-        return choose(self.own_settings(), self._opts) is not None
+    def signers(self) -> Signers | None:
+        return choose(self.own_settings(), self._opts)
 
     def transport(self) -> str:
         return transports.resolve(self.own_settings().get("transport"), self.role, self._opts)
@@ -301,6 +311,7 @@ class Options:
             privkey=os.path.expanduser(self.text("privkey")) or None,
             pubkey=os.path.expanduser(self.text("pubkey")) or None,
             passphrase=self.text("passphrase") or None,
+            is_login_optional=self._is_login_optional(),
             ssl_verify=self.flag("ssl_verify"),
             overrides_git_ssl_verify=self._overrides_git_ssl_verify(),
             proxy=self.text("proxy") or None,
@@ -312,8 +323,22 @@ class Options:
             timeout=config.GIT_TIMEOUT.read(opts),
             global_lock=bool(opts.get(f"{self.role}_global_lock", True)),
             is_guest=store.is_guest(opts),
-            signers=choose(self.own_settings(), opts),
+            signers=self.signers(),
         )
+
+    def _is_login_optional(self) -> bool:
+        """Return whether the site may have been signing in without the login in Salt's config.
+
+        gitcli ignores a password, and offers an agent's keys beside a ``privkey``. GitPython
+        refuses a remote's own login, but from Salt 3008 on it ignores a global one.
+        """
+        secrets = {name for name in ("password", "privkey") if self.text(name)}
+        if not (secrets and transports.stock_would_run_git(self.role, self._opts)):
+            return False
+        return self._replaces_gitcli() or secrets.isdisjoint(self._own)
+
+    def _replaces_gitcli(self) -> bool:
+        return transports.stock_provider() == "gitcli" and not is_named(self.role, self._opts)
 
     def _overrides_git_ssl_verify(self) -> bool:
         """pygit2 and GitPython ignore the user's ``http.sslVerify``, but gitcli obeys it."""

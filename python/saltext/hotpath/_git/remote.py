@@ -112,8 +112,11 @@ class Remote(WithStockClone):
         return max(found)[2] if found else None
 
     def log_warnings(self) -> None:
+        # Stock's checkout replaces LFS pointers, and `filters` warns if it cannot.
+        has_filters = self.stock_clone is not None and self.role != "gitfs"
         for warning in self.native.take_warnings():
-            log_once.warning(f"In {self.role} remote '{self.id}', {warning}")
+            if not (has_filters and "is a Git LFS pointer" in warning):
+                log_once.warning(f"In {self.role} remote '{self.id}', {warning}")
 
     def root(self, tgt_env: str = "base") -> str:
         return self._path("root", tgt_env)

@@ -22,7 +22,7 @@ from saltext.hotpath._core import compat, log_once, parts, redact, store
 from saltext.hotpath._git import Declared, transports
 from saltext.hotpath._git.configured import stock_lock_files
 from saltext.hotpath._git.options import Options
-from saltext.hotpath._native import FetchReason, GitLock, GitLockHolder, GitRemote
+from saltext.hotpath._native import FetchReason, GitFetchPool, GitLock, GitLockHolder, GitRemote
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ class StockClone:
         #: The folder in that, whose lock stock's scheduled update takes.
         self._main_folder = remote.main_ref if remote.id.startswith("__env__") else "_"
         self._role: Any = None
-        self._checked_out_at: float | None = None
+        #: When our cache was filled with what the clone is known to have.
+        self._current_as_of: float | None = None
 
     @classmethod
     def of(cls, remote: Any, cache_root: str) -> StockClone | None:
@@ -143,19 +144,23 @@ class StockClone:
     def role(self) -> Any:
         """Return stock's role object for this remote alone, fetched and checked out, or None."""
         # Stock verifies no signature.
-        if self._options.has_signers():
+        if self._options.signers():
             return None
         # Without GitPython, winrepo's runner uses no provider. gitcli would check out elsewhere.
         if self._options.role == "winrepo" and transports.stock_provider() == "gitcli":
             return None
         self._role = self._role or self._construct()
         filled = self._native.last_filled()
-        if self._role and self._checked_out_at != filled:
-            self._fetch(self._role.remotes[0], filled)
+        if self._role and self._current_as_of != filled:
+            is_current = self._refresh(self._role.remotes[0], filled)
             if self._options.role != "gitfs":
                 self._role.checkout(fetch_on_fail=False)
-            self._checked_out_at = filled
+            self._current_as_of = filled if is_current else None
         return self._role
+
+    def has_failed(self) -> bool:
+        """Return whether the last call of `role` could not bring the clone up to date."""
+        return self._current_as_of is None
 
     def _construct(self) -> Any:
         options, stock = self._options, salt.utils.gitfs
@@ -166,7 +171,11 @@ class StockClone:
         # Stock's constructor would empty the cache after an upgrade of Salt, with its locks.
         role: Any = object.__new__(type("Stock", (base or stock.GitBase,), members))
         role.opts, role.cache_root = dict(self._opts), self._cache_root
-        role.git_providers, role.remotes = stock.GIT_PROVIDERS, []
+        # Stock also fetches by itself, as when a minion creates the clone.
+        limited = {"_fetch": lambda remote: self._fetch(remote)}
+        providers = stock.GIT_PROVIDERS.items()
+        role.git_providers = {name: type(cls.__name__, (cls,), limited) for name, cls in providers}
+        role.remotes = []
         declared = options.declared
         if not declared.per_remote_overrides:
             declared = Declared.of(**compat.fixed_git_options(options.role))
@@ -179,28 +188,52 @@ class StockClone:
         log_once.warning(f"Stock Salt cannot keep a clone of {options.role} remote '{options.id}'")
         return None
 
-    def _fetch(self, remote: Any, filled: float) -> None:
-        """Fetch into stock's clone, once after each change of our cache."""
-        marker = Path(remote.gitdir, "hotpath.json")
+    def _refresh(self, remote: Any, filled: float) -> bool:
+        """Fetch into stock's clone, once after each change of our cache. Return if it is current.
 
-        def is_current() -> bool:
-            return store.read(marker) == {"filled": filled}
-
+        Its callers are readers. So after a failure, theirs or that of our own update, they leave
+        the remote alone until our next update has succeeded.
+        """
+        marker, health = Path(remote.gitdir, "hotpath.json"), self._native.health()
+        current, failed = {"filled": filled}, {"failed_after": health.last_success}
         try:
-            # Stock's fetch has no time limit, so it is spared a remote that is known to fail.
-            if is_current() or self._native.health().failing_since:
-                return
+            if (state := store.read(marker)) in (current, failed) or health.failing_since:
+                return state == current
             holder = self.lock_holder()
             wait = _FETCH_WAIT if holder is None or holder.state == "running" else 0
             with remote.gen_lock("update", timeout=wait, poll_interval=0.05):
-                if is_current() or remote._fetch() is False:
-                    return
-                store.write(marker, {"filled": filled})
+                if (state := store.read(marker)) in (current, failed):
+                    return state == current
+                has_fetched = self._fetch(remote)
+                # The master's user could not read a file of root's.
+                if not store.is_guest(self._opts):
+                    store.write(marker, current if has_fetched else failed)
                 if filled:
                     # Otherwise our cache would be filled from this clone, as the newer of the two.
-                    os.utime(Path(remote.gitdir, "FETCH_HEAD"), (filled - 1, filled - 1))
+                    with contextlib.suppress(FileNotFoundError):
+                        os.utime(Path(remote.gitdir, "FETCH_HEAD"), (filled - 1, filled - 1))
+                return has_fetched
         except Exception as error:
-            log_once.warning(
-                f"Stock's clone of {remote.role} remote '{self._options.id}' may be out of date: "
-                f"{redact.provider_text(str(error), remote)}"
-            )
+            log_once.warning(self._out_of_date(redact.provider_text(str(error), remote)))
+            return False
+
+    def _fetch(self, remote: Any) -> bool:
+        """Stand in for stock's ``_fetch``, which has no time limit. The caller has the lock."""
+        depth = self._options.depth() if remote.provider == "gitcli" else 0
+        job = (self._native, FetchReason.stock_clone(remote._cachedir, depth), None)
+        reports = []
+        with contextlib.closing(GitFetchPool([job], 1)) as pool:
+            while (ended := pool.advance()) is not None:
+                reports += ended
+        if reports[0].outcome != "failed":
+            return True
+        log.warning("%s", self._out_of_date(reports[0].message))
+        # A git that was killed during its download has left these.
+        for pattern in ("shallow.lock", "objects/pack/tmp_pack_*"):
+            for path in Path(remote.gitdir).glob(pattern):
+                path.unlink(missing_ok=True)
+        return False
+
+    def _out_of_date(self, cause: str) -> str:
+        role, shown = self._options.role, self._options.id
+        return f"Stock's clone of {role} remote '{shown}' may be out of date: {cause}"

@@ -43,6 +43,7 @@ pub fn configure(git: &mut Invocation) -> Result<()> {
         return offer_login(git, &server, None);
     }
     let in_options = access.user.as_deref().zip(access.password.as_deref());
+    let in_options = in_options.filter(|_| git.has_salts_login);
     let in_url = git.server.clone().filter(has_user);
     let origin = match in_url.or(git.origin.clone().filter(has_user)) {
         Some(origin) if origin.is_http() => origin,

@@ -14,7 +14,7 @@ use crate::git::config::Settings;
 use crate::git::net::control::FetchControl;
 use crate::git::spec::url::{Address, Scheme, Server, split_login};
 use crate::git::{Error, Result};
-use crate::sys::activity::ActivityMeter;
+use crate::sys::activity::{ActivityMeter, Role};
 use crate::sys::owner::as_process_user;
 use crate::sys::subprocess::{Command, NOT_FOUND, Output};
 
@@ -43,15 +43,9 @@ const UNWANTED_VARIABLES: [&str; 17] = [
 ];
 
 /// These override the user's config. A git that is too old to know a key lacks its feature too.
-const FIXED_CONFIG: [(&str, &str); 9] = [
+const FIXED_CONFIG: [(&str, &str); 3] = [
     ("core.fsmonitor", ""),
     ("core.hooksPath", "/dev/null"),
-    ("fetch.prune", "false"),
-    ("fetch.unpackLimit", "1"),
-    ("fetch.writeCommitGraph", "false"),
-    ("gc.auto", "0"),
-    ("maintenance.auto", "false"),
-    ("pack.indexVersion", "2"),
     ("protocol.ext.allow", "never"),
 ];
 
@@ -81,11 +75,13 @@ pub struct Invocation<'a> {
     pub origin: Option<Server>,
     /// Whether the remote's keys and `ssl_verify` were configured for this URL's server.
     pub is_origin: bool,
+    /// Whether git gets the `user`, `password` and `privkey` of Salt's config.
+    pub has_salts_login: bool,
 }
 
 impl<'a> Invocation<'a> {
     /// A `git` without arguments, for which [`REMOTE`] is `url`.
-    pub fn new(caller: Caller<'a>, url: &str) -> Result<Self> {
+    pub fn new(caller: Caller<'a>, url: &str, has_salts_login: bool) -> Result<Self> {
         let is_submodule = url != caller.settings.url;
         let (server, origin) = (server_of(url), server_of(&caller.settings.url));
         let pair = origin.as_ref().zip(server.as_ref());
@@ -93,6 +89,7 @@ impl<'a> Invocation<'a> {
             command: command(),
             caller,
             is_origin: !is_submodule || pair.is_some_and(|(ours, its)| ours.is_same_origin(its)),
+            has_salts_login,
             server,
             origin,
         };
@@ -194,7 +191,7 @@ impl<'a> Invocation<'a> {
         let check = |group| {
             if sampled.elapsed() >= SAMPLE_INTERVAL {
                 sampled = Instant::now();
-                let activity = meter.sample(group, carries_the_transfer);
+                let activity = meter.sample(group, role_in_the_transfer);
                 bytes += activity.bytes;
                 control.set_bytes(bytes);
                 if activity.cpu_ticks >= MIN_BUSY_TICKS {
@@ -265,10 +262,15 @@ fn command() -> Command {
     command
 }
 
-/// Whether a process's activity is progress. That of a credential helper or of a `ProxyCommand` is
-/// not, since it may be a loop that retries for ever.
-fn carries_the_transfer(name: &str) -> bool {
-    matches!(name, "git" | "ssh" | "git-upload-pack") || name.starts_with("git-remote-")
+/// How a process's activity counts as progress. That of a credential helper or of a `ProxyCommand`
+/// does not, since it may be a loop that retries for ever.
+fn role_in_the_transfer(name: &str, parent: &str) -> Option<Role> {
+    match name {
+        // The hop to a jump host.
+        "ssh" if parent == "ssh" => Some(Role::Tunnel),
+        "git" | "git-upload-pack" | "ssh" => Some(Role::Receiver),
+        _ => name.starts_with("git-remote-").then_some(Role::Receiver),
+    }
 }
 
 fn server_of(url: &str) -> Option<Server> {

@@ -1,4 +1,7 @@
-//! What the operator is told about the lines that ssh prints.
+//! What the operator is told about a run of git, and about the lines that ssh prints.
+
+pub const NEEDLESS_LOGIN: &str = "git failed with the user, password or privkey in Salt's config, \
+    and succeeded without. Remove them, or bring them up to date";
 
 /// The warning for the operator, if this `line` of ssh's says that it has accepted a new host.
 pub fn first_use_notice(line: &str) -> Option<String> {

@@ -117,6 +117,8 @@ fn describe_fetch(
     for id in wants {
         let _ = writeln!(config, "\tfetch = {id}");
     }
+    // git asks the server to list the refs that its refspecs name, or all if they name none.
+    config += "\tfetch = refs/hotpath-none/*:refs/hotpath-none/*\n";
     fs::write(repository.folder().join("config"), config)?;
     repository.write_refs(&request.have_refs())?;
     if !request.shallow.is_empty() {

@@ -34,7 +34,8 @@ const SYSTEM_KNOWN_HOSTS: [&str; 2] = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh
 pub fn configure(git: &mut Invocation) -> Result<()> {
     let access = &git.caller.settings.access;
     let hosts = &access.known_hosts;
-    let key = access.private_key.as_deref().filter(|_| git.is_origin);
+    let key = access.private_key.as_deref();
+    let key = key.filter(|_| git.is_origin && git.has_salts_login);
     let server = git.server.as_ref();
     let server = server.filter(|server| server.scheme == Scheme::Ssh);
     let login = server.and_then(|server| {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.install.onedir import NEWEST, USER, give_to_user
+from tests.install.onedir import NEWEST, OLDEST, USER, give_to_user
 from tests.install.wheels import shipped
 from tests.support.git import Repository, pillar_files
 from tests.support.git_servers import HOST, HttpServer, Relay, Sshd, make_key, openssh
@@ -60,7 +60,7 @@ class Home:
         new.rename(self.path / name)
 
 
-@pytest.mark.parametrize("salt", [NEWEST])
+@pytest.mark.parametrize("salt", [OLDEST, NEWEST])
 def test_a_default_install_needs_nothing_but_hotpath_true(salt, onedir_of, scratch):
     scratch.chmod(0o755)
     onedir = onedir_of(salt)
@@ -94,6 +94,8 @@ def test_a_default_install_needs_nothing_but_hotpath_true(salt, onedir_of, scrat
                 f"http://{HOST}:{relay.port}/formula",
                 f"ssh://forge{states.path}",
             ],
+            # After a fetch, git stores its token again. A scheduled one could so undo the rotation.
+            git_pillar_update_interval=86400,
             ext_pillar=[{"git": [f"master {web.url}/pillar"]}],
         )
         master.bin = home.bin

@@ -18,6 +18,9 @@ _ISOLATED = {
     "GIT_CONFIG_COUNT": "1",
     "GIT_CONFIG_KEY_0": "maintenance.auto",
     "GIT_CONFIG_VALUE_0": "false",
+    # Git 3 has other defaults, and libgit2 reads neither.
+    "GIT_DEFAULT_HASH": "sha1",
+    "GIT_DEFAULT_REF_FORMAT": "files",
     "GIT_AUTHOR_NAME": "Test",
     "GIT_AUTHOR_EMAIL": "test@example.org",
     "GIT_COMMITTER_NAME": "Test",
@@ -27,16 +30,22 @@ _ISOLATED = {
 
 def git(folder, *arguments):
     """Run git in `folder`, ignoring the user's own config, and return what it printed."""
+    return os.fsdecode(git_bytes(folder, *arguments)).strip()
+
+
+def git_bytes(folder, *arguments, stdin=b""):
+    """Like `git`, with bytes in and out."""
     done = subprocess.run(
         ["git", *arguments],
         cwd=folder,
+        input=stdin,
         env={**os.environ, **_ISOLATED},
         capture_output=True,
         timeout=120,
         check=False,
     )
     assert done.returncode == 0, f"git {arguments} failed:\n{os.fsdecode(done.stderr)}"
-    return os.fsdecode(done.stdout).strip()
+    return done.stdout
 
 
 class Repository:

@@ -6,7 +6,6 @@ import copy
 import functools
 import hashlib
 import os
-import subprocess
 from pathlib import Path
 
 import salt.config
@@ -16,7 +15,7 @@ import salt.pillar.git_pillar
 import salt.utils.gitfs
 
 import saltext.hotpath  # noqa: F401  (In a Salt program, the loader does this.)
-from tests.support.git import declared_options
+from tests.support.git import declared_options, git_bytes
 
 TRANSPORTS = ("builtin", "git")
 #: Chooses the transport for `master_opts`. It is a variable so that a test's programs inherit it.
@@ -48,6 +47,8 @@ def master_opts(folder, **opts):
         "extension_modules": str(folder / "extmods"),
         "file_roots": {},
         "pillar_roots": {},
+        "winrepo_dir": str(folder / "win" / "repo"),
+        "winrepo_dir_ng": str(folder / "win" / "repo-ng"),
         "winrepo_remotes": [],
         "winrepo_remotes_ng": [],
         "hotpath": ["git_provider"],
@@ -158,8 +159,7 @@ def files_under(folder):
 
 def plumb(repository, *arguments, stdin=b""):
     """Run one of git's plumbing commands, with bytes in and out."""
-    command = ["git", "-C", repository.path, *arguments]
-    return subprocess.run(command, input=stdin, check=True, stdout=subprocess.PIPE).stdout
+    return git_bytes(repository.path, *arguments, stdin=stdin)
 
 
 def link(repository, links):

@@ -68,7 +68,8 @@ def test_a_push_is_announced_and_served_while_another_remote_hangs(site):
             lambda: any(data["changed"] for _, data in events.seen("salt/fileserver/gitfs/update")),
             "the event",
         )
-    assert site.served("a") == "aé" * 50
+    # That event may have been the first update's, which the hung remote holds back.
+    wait_for(lambda: site.served("a") == "aé" * 50, "the push", interval=0.5)
 
 
 def test_pillar_follows_pushes_while_another_remote_hangs(site):

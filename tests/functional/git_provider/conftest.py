@@ -3,6 +3,14 @@ import salt.utils.gitfs
 
 from tests.support.git import PROVIDERS
 from tests.support.git_provider import TRANSPORT_VARIABLE, TRANSPORTS
+from tests.support.git_servers import Sshd, make_key
+
+
+@pytest.fixture
+def sshd(scratch):
+    with Sshd(scratch / "sshd") as server:
+        server.key = server.allow(make_key(scratch / "key"))
+        yield server
 
 
 @pytest.fixture(params=TRANSPORTS, ids=lambda name: f"via {name}")

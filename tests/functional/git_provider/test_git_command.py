@@ -28,7 +28,6 @@ from tests.support.git_servers import (
     NtlmServer,
     Proxy,
     Relay,
-    Sshd,
     make_certificate,
     make_key,
     openssh,
@@ -58,13 +57,6 @@ def https(scratch, home):
     certificate = make_certificate(scratch / "trusted.pem")
     with HttpServer(scratch, "me:s3cret", certificate) as server:
         home.git_config(f"http.{server.url}.sslCAInfo", str(certificate))
-        yield server
-
-
-@pytest.fixture
-def sshd(scratch):
-    with Sshd(scratch / "sshd") as server:
-        server.key = server.allow(make_key(scratch / "key"))
         yield server
 
 

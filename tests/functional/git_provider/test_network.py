@@ -20,7 +20,6 @@ from tests.support.git_servers import (
     HttpServer,
     Proxy,
     Relay,
-    Sshd,
     closed_port,
     make_certificate,
     make_key,
@@ -55,13 +54,6 @@ def certificate(scratch, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(make_certificate(scratch / "trusted.pem")))
     monkeypatch.setenv("GIT_SSL_CAINFO", str(scratch / "trusted.pem"))
     return scratch / "trusted.pem"
-
-
-@pytest.fixture
-def sshd(scratch):
-    with Sshd(scratch / "sshd") as server:
-        server.key = server.allow(make_key(scratch / "key"))
-        yield server
 
 
 def assert_serves_and_updates(scratch, repo, entry, **opts):

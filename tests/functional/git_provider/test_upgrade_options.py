@@ -10,7 +10,7 @@ from salt.exceptions import FileserverConfigError
 from tests.support.git import PROVIDERS, Repository, git
 from tests.support.git_home import Home
 from tests.support.git_provider import Files, remote
-from tests.support.git_servers import HttpServer, Sshd, make_certificate, make_key, openssh
+from tests.support.git_servers import HttpServer, make_certificate, make_key, openssh
 
 pytestmark = pytest.mark.oldest_and_newest
 
@@ -36,13 +36,6 @@ def repo(scratch):
 @pytest.fixture
 def https(scratch, repo):
     with HttpServer(scratch, certificate=make_certificate(scratch / "server.pem")) as server:
-        yield server
-
-
-@pytest.fixture
-def sshd(scratch):
-    with Sshd(scratch / "sshd") as server:
-        server.key = server.allow(make_key(scratch / "key"))
         yield server
 
 

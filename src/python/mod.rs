@@ -6,8 +6,6 @@ mod client;
 mod codec;
 mod errors;
 mod git;
-mod git_changes;
-mod git_signers;
 mod lock;
 mod objects;
 

@@ -350,6 +350,9 @@ class FetchReason:
     @staticmethod
     def import_from(clone: str) -> FetchReason:
         """Stock's clone at this path is newer than the cache, and is fetched from instead."""
+    @staticmethod
+    def stock_clone(folder: str, depth: int) -> FetchReason:
+        """Something needs stock's clone. The fetch goes there, and leaves the cache alone."""
     @property
     def is_import(self) -> bool: ...
 

@@ -10,6 +10,7 @@ import salt.config
 
 from saltext.hotpath import config
 from saltext.hotpath._core import parts
+from saltext.hotpath._monitoring import remote_advice
 from saltext.hotpath._monitoring.finding import INFO, SERIOUS, WARNING, Finding, usage_severity
 from saltext.hotpath._monitoring.report import Status, unix_time
 
@@ -143,20 +144,13 @@ def remotes(status: Status) -> Iterator[Finding]:
                 "remote_failing",
                 f"{subject} has been failing since {remote['failing_since']}: "
                 f"{str(remote['last_error']).rstrip('.')}. {served}",
-                _remote_fix(remote),
+                remote_advice.fix(remote),
             )
-        elif remote["signatures"] and remote["signatures"]["refused"]:
+        elif (remote.get("signatures") or {}).get("refused"):
             continue  # `signature_checks` says why a ref is not served.
         elif remote["last_success"] and not remote["commit"] and remote["role"] != "gitfs":
             message = f"{subject} has no branch or tag {remote['ref']}, so it serves nothing."
             yield Finding(WARNING, "ref_missing", message, "Push that ref, or name another.")
-
-
-def _remote_fix(remote: Status) -> str:
-    needs_git = any(cause in str(remote["last_error"]) for cause in ("SHA-1 algorithms", "NTLM"))
-    if needs_git and remote["transport"] == "builtin":
-        return "Give this remote transport: git in hotpath_git_remotes, and restart."
-    return "Check its URL, its credentials and the network. The next update tries again."
 
 
 def locks(status: Status) -> Iterator[Finding]:

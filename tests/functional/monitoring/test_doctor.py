@@ -38,6 +38,28 @@ def test_with_the_parts_off_the_doctor_lists_this_salts_bugs_and_passes(scratch)
 
 
 @pytest.mark.parametrize(
+    ("settings", "options"),
+    [({}, {}), ({"hotpath": ["codec"]}, {}), ({}, {"local": True, "file_client": "local"})],
+)
+def test_a_minion_with_a_master_is_not_advised_a_masters_parts(scratch, settings, options):
+    minion = Minion(scratch / "minion", Master(scratch / "master"), **settings)
+    fixes = str(findings({**minion.opts, **options}, "known_fault"))
+    assert "beacons" in fixes
+    assert [name for name in ("git_", "request_broker", "master's config") if name in fixes] == []
+
+
+def test_a_masterless_minion_is_advised_to_turn_the_git_parts_on_itself(scratch):
+    assert "git_locks in the minion's config" in str(findings(Minion(scratch).opts, "known_fault"))
+
+
+def test_a_minion_is_not_told_of_a_masters_idle_parts(scratch):
+    git = {"gitfs_provider": "pygit2", "gitfs_remotes": ["file:///a"]}
+    minion = Minion(scratch / "minion", Master(scratch), hotpath=True, transport="tcp", **git)
+    (finding,) = findings(minion.opts, "part_idle")
+    assert finding["message"].endswith("in place of request_client.")
+
+
+@pytest.mark.parametrize(
     ("line", "expected"),
     [
         ("hotpath_git_timeout: soon", "whole number"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 from saltext.hotpath import _git, _monitoring, config
@@ -99,6 +100,8 @@ def _has_beacon(beacons: object, name: str) -> bool:
 def idle_parts(opts: config.Opts, status: Status) -> Iterator[Finding]:
     """Find the parts that are on, and yet leave the work to stock."""
     on = {part for part, state in status["parts"].items() if state["state"] == "on"}
+    if status["daemon"]["role"] != "master":
+        on -= {"request_broker"} if _is_masterless(opts) else {"request_broker", _git.PART}
     transport = opts.get("transport", "zeromq")
     if transport != "zeromq" and (idle := sorted(on & {"request_broker", "request_client"})):
         yield Finding(
@@ -136,16 +139,32 @@ def idle_parts(opts: config.Opts, status: Status) -> Iterator[Finding]:
             )
 
 
-def known_stock_bugs(status: Status) -> Iterator[Finding]:
-    """List the bugs that this daemon's parts would fix if on. With none on, list every part's."""
+def known_stock_bugs(opts: config.Opts, status: Status) -> Iterator[Finding]:
+    """List the bugs that this daemon's parts would fix if on.
+
+    With none on, a master or a masterless minion stands for the whole site, and lists every part's.
+    """
+    role = status["daemon"]["role"]
     not_on = {part for part in config.PARTS if status["parts"][part]["state"] != "on"}
+    lists_all = not_on == set(config.PARTS) and (role == "master" or _is_masterless(opts))
     for side, parts in stock_bugs.PARTS.items():
-        if side == status["daemon"]["role"] or not_on == set(config.PARTS):
+        if side == role or lists_all:
             for part in (part for part in parts if part in not_on):
+                # A masterless minion fetches from git itself.
+                where = role if part in ("git_locks", _git.PART) else side
                 for bug in stock_bugs.fixed_by(part):
                     yield Finding(
                         INFO,
                         "known_fault",
                         f"Salt {status['versions']['salt']} {bug}.",
-                        f"Turn on the part {part} in the {side}'s config, and restart it.",
+                        f"Turn on the part {part} in the {where}'s config, and restart it.",
                     )
+
+
+def _is_masterless(opts: config.Opts) -> bool:
+    if opts.get("local"):
+        # ``salt-call --local`` sets file_client, even on a minion whose config names its master.
+        with contextlib.suppress(saved_config.UnreadableError):
+            on_disk = saved_config.read(opts)
+            opts = on_disk if "master" in on_disk else opts
+    return opts.get("file_client") == "local" or opts.get("master_type") == "disable"

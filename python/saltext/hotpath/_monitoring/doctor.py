@@ -14,8 +14,11 @@ from saltext.hotpath._monitoring import (
     report,
     signature_checks,
     status_checks,
+    text,
 )
-from saltext.hotpath._monitoring.finding import SERIOUS, SEVERITIES, Finding
+from saltext.hotpath._monitoring.daemon_info import DaemonInfo
+from saltext.hotpath._monitoring.finding import SERIOUS, SEVERITIES, Finding, verdict
+from saltext.hotpath._monitoring.report import Status
 
 
 def examine(
@@ -24,45 +27,80 @@ def examine(
     *,
     rollback: object = False,
     load_failure: tuple[str, str] | None = None,
+    with_summary: bool = False,
 ) -> dict[str, Any]:
     """Return the ``findings``, worst first, and the ``retcode`` with which ``salt-run`` exits.
 
     With `rollback`, check only whether stock Salt could take over. `load_failure` is the message
-    and the fix, if the package could not install its hooks in this process.
+    and the fix, if the package could not install its hooks in this process. `with_summary` adds a
+    ``summary`` of the daemon's health and of what was checked, which reads well in any outputter.
     """
     if rollback and config.as_bool(rollback) is not False:
         from saltext.hotpath._monitoring import rollback as rollback_checks
 
-        unsorted = rollback_checks.findings(opts, pillar)
-    else:
-        unsorted = _health_findings(opts, pillar, load_failure)
-    findings = sorted(unsorted, key=lambda finding: SEVERITIES.index(finding.severity))
+        return _result(list(rollback_checks.findings(opts, pillar)))
+    daemons = daemon_info.find_all(opts)
+    status = report.collect(opts, daemons)
+    findings = list(_health_findings(opts, pillar, daemons, status, load_failure))
+    summary = f"{verdict(findings)} Checked {', '.join(_subjects(status))}."
+    return {**_result(findings), "summary": summary} if with_summary else _result(findings)
+
+
+def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Finding]]:
+    """Yield the checks that need only a status, which may be another host's. Each is yet to run."""
+    for section in report.daemon_sections(status):
+        yield status_checks.daemon(opts, section)
+    yield status_checks.beacons(status)
+    yield status_checks.remotes(status)
+    yield signature_checks.remotes(status)
+    yield status_checks.locks(status)
+    yield status_checks.broker(opts, status)
+    yield status_checks.unread_requests(status)
+
+
+def _result(findings: list[Finding]) -> dict[str, Any]:
+    findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
     return {
-        "findings": [finding._asdict() for finding in findings],
+        # A master without this package prints these with Salt's outputter, which passes control
+        # characters on.
+        "findings": [dict(zip(Finding._fields, map(text.printable, one))) for one in findings],
         "retcode": int(any(finding.severity == SERIOUS for finding in findings)),
     }
 
 
 def _health_findings(
-    opts: config.Opts, pillar: config.Opts, load_failure: tuple[str, str] | None
+    opts: config.Opts,
+    pillar: config.Opts,
+    daemons: list[DaemonInfo],
+    status: Status,
+    load_failure: tuple[str, str] | None,
 ) -> Iterator[Finding]:
-    daemons = daemon_info.find_all(opts)
     yield from install_checks.files(daemons, load_failure)
-    status = report.collect(opts, daemons)
-    for section in report.daemon_sections(status):
-        yield from status_checks.daemon(opts, section)
+    for check in checks_of_status(opts, status):
+        yield from check
     yield from config_checks.saved(opts, daemons)
     yield from config_checks.pillar(opts, pillar)
     yield from config_checks.idle_parts(opts, status)
-    yield from status_checks.beacons(status)
-    yield from status_checks.remotes(status)
-    yield from signature_checks.remotes(status)
     yield from signature_checks.providers(opts, status)
-    yield from status_checks.locks(status)
-    yield from status_checks.broker(opts, status)
-    yield from status_checks.unread_requests(status)
     for section in report.daemon_sections(status):
         yield from limit_checks.descriptors(section)
     if status.get("beacons") or opts.get("beacons") or "beacons" in pillar:
         yield from limit_checks.inotify()
-    yield from config_checks.known_stock_bugs(status)
+    yield from config_checks.known_stock_bugs(opts, status)
+
+
+def _subjects(status: Status) -> Iterator[str]:
+    """Name what the checks had to look at."""
+    yield from ("install", "config", "daemon")
+    if "syndic" in status:
+        yield "syndic"
+    if parts_on := sum(part["state"] != "off" for part in status["parts"].values()):
+        yield text.count(parts_on, "part")
+    if status.get("beacons"):
+        yield text.count(len(status["beacons"]), "beacon")
+    if status["remotes"]:
+        yield from (text.count(len(status["remotes"]), "remote"), "locks")
+    if status.get("broker"):
+        yield "broker"
+    if status["daemon"]["state"] == "running":
+        yield "limits"

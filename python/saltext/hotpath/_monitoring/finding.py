@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from saltext.hotpath._monitoring import text
 
 SERIOUS, WARNING, INFO = SEVERITIES = ("serious", "warning", "info")
 
@@ -13,6 +17,17 @@ class Finding(NamedTuple):
     check: str
     message: str
     fix: str
+
+
+def verdict(findings: Iterable[Finding]) -> str:
+    """Sum the findings up in a sentence, such as "1 serious problem, 2 warnings."."""
+    counts = Counter(finding.severity for finding in findings)
+    serious, notes = counts.pop(SERIOUS, 0), counts.pop(INFO, 0)
+    numbers = {"serious problem": serious, "warning": sum(counts.values()), "note": notes}
+    listed = ", ".join(text.count(number, noun) for noun, number in numbers.items() if number)
+    if serious or counts:
+        return f"{listed}."
+    return f"Healthy, with {listed}." if notes else "Healthy."
 
 
 def usage_severity(

@@ -50,7 +50,9 @@ def doctor(rollback: bool = False) -> dict[str, Any]:
 
         # The attribute is missing if the package's ``__init__.py`` is truncated.
         load_failure = getattr(hotpath, "failure", None)
-        result = checks.examine(__opts__, {}, rollback=rollback, load_failure=load_failure)
+        result = checks.examine(
+            __opts__, {}, rollback=rollback, load_failure=load_failure, with_summary=True
+        )
     except Exception:
         if not hotpath.failure:
             raise

@@ -23,7 +23,8 @@ def samples(text):
     found = {}
     for family in text_string_to_metric_families(text):
         assert family.documentation
-        assert family.type == ("counter" if family.samples[0].name.endswith("_total") else "gauge")
+        suffix = family.samples[0].name.rpartition("_")[2]
+        assert family.type == {"total": "counter", "bucket": "histogram"}.get(suffix, "gauge")
         for sample in family.samples:
             found.setdefault(sample.name, []).append(sample)
     return found

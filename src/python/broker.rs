@@ -11,11 +11,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use super::broker_activity;
 use super::errors::guarded;
 use super::objects::{self, OutOfMemory};
 use crate::request::broker::{
-    self, Broker, Cipher, Endpoint, Framing, Heartbeat, KeyEpoch, Keys, ReadFailure, Routes,
-    Settings, Statistics,
+    self, Broker, Cipher, Endpoint, Framing, Heartbeat, KeyEpoch, Keys, Outcome, ReadFailure,
+    Routes, Settings, Statistics,
 };
 use crate::sys::fork::lock;
 
@@ -177,6 +178,7 @@ fn to_dict<'py>(py: Python<'py>, statistics: &Statistics) -> PyResult<Bound<'py,
     dict.set_item("queued", statistics.queued)?;
     dict.set_item("oldest_wait_seconds", statistics.oldest_wait.as_secs_f64())?;
     dict.set_item("recent_wait_seconds", statistics.recent_wait.as_secs_f64())?;
+    dict.set_item("memory_wait_seconds", statistics.memory_wait.as_secs_f64())?;
     dict.set_item("memory_bytes", statistics.memory)?;
     dict.set_item("memory_limit_bytes", statistics.memory_limit)?;
     dict.set_item("disk_bytes", statistics.disk)?;
@@ -209,8 +211,10 @@ fn run_broker(
             for warning in py.detach(|| broker.turn())? {
                 warn.call1((warning,))?;
             }
-            if let Some(statistics) = broker.take_statistics() {
-                report.call1((to_dict(py, &statistics)?,))?;
+            if let Some((statistics, activity)) = broker.take_statistics() {
+                let statistics = to_dict(py, &statistics)?;
+                broker_activity::add_to(&statistics, &activity)?;
+                report.call1((statistics,))?;
             }
             let raised = lock(&raised).take();
             raised.map_or_else(|| py.check_signals(), Err)
@@ -258,7 +262,7 @@ impl WorkerLink {
                 .and_then(|bytes| objects::bytes(py, &bytes).ok())
             else {
                 // The broker sends this worker no further request until this one has a reply.
-                self.reply(py, broker::WORKER_FAILED, false)?;
+                self.reply(py, broker::WORKER_FAILED, false, true)?;
                 return Err(PyMemoryError::new_err(format!(
                     "a worker has no memory for a request of {} bytes",
                     request.size
@@ -269,10 +273,22 @@ impl WorkerLink {
         })
     }
 
-    fn reply(&self, py: Python<'_>, body: &[u8], is_rendered_pillar: bool) -> PyResult<()> {
+    #[pyo3(signature = (body, is_rendered_pillar, has_failed = false))]
+    fn reply(
+        &self,
+        py: Python<'_>,
+        body: &[u8],
+        is_rendered_pillar: bool,
+        has_failed: bool,
+    ) -> PyResult<()> {
+        let outcome = match (is_rendered_pillar, has_failed) {
+            (true, _) => Outcome::RenderedPillar,
+            (false, true) => Outcome::Failed,
+            (false, false) => Outcome::Plain,
+        };
         guarded(|| {
             let mut sent = 0;
-            while !py.detach(|| self.0.reply(body, is_rendered_pillar, &mut sent))? {
+            while !py.detach(|| self.0.reply(body, outcome, &mut sent))? {
                 py.check_signals()?;
             }
             Ok(())

@@ -9,13 +9,14 @@
 //! | Module | Job |
 //! |---|---|
 //! | `server` | The event loop, which joins the other layers |
-//! | `net`, `sched` | Sockets and ZMTP; the policy for what is read and what runs next |
+//! | `net`, `sched`, `activity` | Sockets and ZMTP; the policy; the record of what workers do |
 //! | `classify` | Finds a request's command and sender |
 //! | `storage` | Holds the bodies of requests and replies, in memory or on disk |
 //! | `limits`, `peer_id` | Sizes and ids that the layers share |
 //!
 //! `docs/internals/request-broker.md` follows a request through them.
 
+pub mod activity;
 mod classify;
 mod limits;
 mod net;
@@ -25,7 +26,7 @@ mod server;
 mod storage;
 
 pub use classify::{Cipher, Framing, KeyEpoch, Keys, ReadFailure, Routes};
-pub use net::{DispatchHeader, Endpoint, WORKER_FAILED, WorkerLink};
+pub use net::{DispatchHeader, Endpoint, Outcome, WORKER_FAILED, WorkerLink};
 pub use sched::Statistics;
 pub use server::{Broker, Heartbeat, Settings};
 pub use storage::try_concat;

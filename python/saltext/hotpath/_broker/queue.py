@@ -7,12 +7,14 @@ import functools
 import logging
 import os
 import signal
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from saltext.hotpath import _native, config
 from saltext.hotpath._broker import addresses, report
 from saltext.hotpath._broker.keys import Keys
+from saltext.hotpath._broker.slow_requests import SlowRequests
 from saltext.hotpath._core import compat, log_once
 
 log = logging.getLogger(__name__)
@@ -50,19 +52,22 @@ def run(server: Any, pools: Pools | None) -> None:
         _mark_as_running(addresses.of_workers(opts, ""))
     settings = _settings(opts, pools)
     log.info("The request broker listens on %s, and for workers on %s", *settings[:2])
-    keys = Keys(opts)
+    keys, slow = Keys(opts), SlowRequests(config.SLOW_REQUEST_SECONDS.read(opts))
     with contextlib.suppress(KeyboardInterrupt, SystemExit):
-        _native.run_broker(settings, keys, _warn, functools.partial(_report, opts, keys))
+        _native.run_broker(settings, keys, _warn, functools.partial(_report, opts, keys, slow))
 
 
 def _warn(warning: str) -> None:
     log.warning("%s", warning)
 
 
-def _report(opts: config.Opts, keys: Keys, statistics: report.Statistics) -> None:
+def _report(
+    opts: config.Opts, keys: Keys, slow: SlowRequests, statistics: report.Statistics
+) -> None:
     try:
         statistics["unread_total"] = keys.read_failures.total
         statistics["unread_cause"] = keys.read_failures.latest_cause()
+        slow.update(statistics, time.monotonic())
         report.report(opts, statistics)
     except Exception as error:
         log_once.error(f"The request broker cannot report its statistics: {error!r}")

@@ -1,19 +1,23 @@
-"""Publishes the broker's statistics for the status, and fires the alerts about overload."""
+"""Publishes the broker's statistics for the status, and announces each overload and its end."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import time
-from typing import TypedDict
 
+from saltext.hotpath._broker import cause
+from saltext.hotpath._broker.activity import Activity
 from saltext.hotpath._core import alerts, daemon, procfs, store
 from saltext.hotpath.config import Opts
+
+log = logging.getLogger(__name__)
 
 _ALERT_FIELDS = ("peers", "workers", "busy_workers", "queued", "oldest_wait_seconds")
 
 
-class Statistics(TypedDict):
+class Statistics(Activity):
     """A snapshot of the broker's state. Each total counts from the start of its process."""
 
     #: Open connections to the request port.
@@ -26,6 +30,8 @@ class Statistics(TypedDict):
     oldest_wait_seconds: float
     #: The longest wait of any request in the last minute, including requests that still wait.
     recent_wait_seconds: float
+    #: How long a request has been waiting for memory, and not for a worker.
+    memory_wait_seconds: float
     memory_bytes: int
     memory_limit_bytes: int
     #: Requests and replies that have moved from memory to disk.
@@ -63,16 +69,33 @@ class _Reporter:
         # If the last broker died while overloaded, this one must fire the recovery alert.
         last = store.read(master.folder / "broker.json") if master.folder else None
         self._is_overloaded = bool(last and last["statistics"]["overloaded"])
+        self._overloaded_since = time.monotonic()
 
     def publish(self, opts: Opts, statistics: Statistics) -> None:
         if statistics["overloaded"] != self._is_overloaded:
             self._is_overloaded = statistics["overloaded"]
-            tag = "broker/overloaded" if self._is_overloaded else "broker/recovered"
-            alerts.fire(
-                opts, tag, "broker", {k: v for k, v in statistics.items() if k in _ALERT_FIELDS}
-            )
+            data = {key: value for key, value in statistics.items() if key in _ALERT_FIELDS}
+            if self._is_overloaded:
+                self._announce_overload(opts, statistics, data)
+            else:
+                self._announce_recovery(opts, data)
         record = {**self._process, "uptime": time.monotonic(), "statistics": statistics}
         self._master.publish("broker", record)
+
+    def _announce_overload(
+        self, opts: Opts, statistics: Statistics, data: dict[str, object]
+    ) -> None:
+        commands, minions, text, advice = found = cause.find(opts, statistics)
+        data.update(commands=commands, minions=minions, cause=text, advice=advice)
+        alerts.fire(opts, "broker/overloaded", "broker", data)
+        # An overload and its end take 15 seconds at least, which limits the rate of these lines.
+        self._overloaded_since = time.monotonic()
+        log.warning("%s %s", cause.of_overload(statistics, found), advice)
+
+    def _announce_recovery(self, opts: Opts, data: dict[str, object]) -> None:
+        alerts.fire(opts, "broker/recovered", "broker", data)
+        seconds = time.monotonic() - self._overloaded_since
+        log.warning("The request broker has recovered: its overload ended after %.0f s.", seconds)
 
 
 _reporter = functools.cache(_Reporter)

@@ -9,38 +9,15 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from saltext.hotpath._core.log_limit import WINDOW_SECONDS, LogLimit
 
 log = logging.getLogger(__name__)
 
-_WINDOW_SECONDS = 60
-#: How many messages of one kind pass in a window, and how many of those may have the same text.
-_MAX_PER_KIND = 5
-_MAX_PER_TEXT = 2
 #: The delay before the first summary. While a flood lasts, one more follows in each window.
 _FIRST_SUMMARY_SECONDS = 5
 #: Longer messages are truncated, because Salt logs whole payloads.
 _MAX_TEXT_LENGTH = 1000
-
-
-@dataclass
-class _MessageKind:
-    """The fixed-window counter of one kind of message."""
-
-    window_end: float = 0
-    passed: list[str] = field(default_factory=list)
-    suppressed: int = 0
-    latest: str = ""
-
-    def admits(self, text: str, now: float) -> bool:
-        if now >= self.window_end:
-            self.window_end, self.passed = now + _WINDOW_SECONDS, []
-        if len(self.passed) < _MAX_PER_KIND and self.passed.count(text) < _MAX_PER_TEXT:
-            self.passed.append(text)
-            return True
-        self.suppressed += 1
-        self.latest = text
-        return False
 
 
 class LogThrottle(logging.Filter):
@@ -55,7 +32,7 @@ class LogThrottle(logging.Filter):
         #: The process in which the filter is active. A runner that is forked during a request
         #: inherits the filter, and must not be limited by it.
         self._pid: int | None = None
-        self._kinds: dict[tuple[str, object, type], _MessageKind] = {}
+        self._kinds: dict[tuple[str, object, type], LogLimit] = {}
         #: The last record, and whether it passed.
         self._last_decision: tuple[logging.LogRecord | None, bool] = None, True
         self._is_summary_scheduled = False
@@ -84,7 +61,7 @@ class LogThrottle(logging.Filter):
         return passes
 
     def log_summary(self) -> None:
-        self._is_summary_scheduled, self._next_summary = False, time.monotonic() + _WINDOW_SECONDS
+        self._is_summary_scheduled, self._next_summary = False, time.monotonic() + WINDOW_SECONDS
         for kind in list(self._kinds.values()):
             count, kind.suppressed = kind.suppressed, 0
             if count:
@@ -106,4 +83,4 @@ class LogThrottle(logging.Filter):
         record.msg, record.args = text, ()
         if error is not None:
             text = f"{text} ({type(error).__name__})"
-        return self._kinds.setdefault(name, _MessageKind()).admits(text, time.monotonic())
+        return self._kinds.setdefault(name, LogLimit()).admits(text, time.monotonic())

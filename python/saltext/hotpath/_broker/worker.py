@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
 from typing import Any
 
 from saltext.hotpath import _native
 from saltext.hotpath._broker import addresses, throttle
-from saltext.hotpath._core import compat
+from saltext.hotpath._core import compat, pillar_times
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ class Worker:
         #: Whether the current request's reply is a pillar without errors.
         #: `_hooks/broker_pillar_reply.py` sets it.
         self.has_rendered_pillar = False
+        #: Whether Salt's handlers have logged an error during the current request.
+        self._has_failed = False
         self._server = server
         self._loop = getattr(io_loop, "asyncio_loop", io_loop)
         self._is_asyncio = compat.request_server_uses_asyncio(server)
@@ -40,12 +43,14 @@ class Worker:
         self._channel: Any = getattr(server.message_handler, "__self__", None)
         #: The configured ``request_server_ttl``, while an extended one replaces it.
         self._configured_ttl: float | None = None
+        logging.getLogger("salt.master").addFilter(self._note_error)
+        pillar_times.brokered_pid = os.getpid()
         self._connect()
 
     def send(self, reply: bytes) -> None:
         if self._link is not None:
             try:
-                self._link.reply(reply, self.has_rendered_pillar)
+                self._link.reply(reply, self.has_rendered_pillar, self._has_failed)
             except OSError:
                 self._disconnect()
 
@@ -53,6 +58,11 @@ class Worker:
         self._is_closed = True
         self._throttle.log_summary()
         self._disconnect()
+
+    def _note_error(self, record: logging.LogRecord) -> bool:
+        """Salt logs a handler's exception and replies as usual, so only the log shows a failure."""
+        self._has_failed |= record.levelno >= logging.ERROR
+        return True
 
     def _connect(self) -> None:
         if self._is_closed:
@@ -97,7 +107,7 @@ class Worker:
             self._throttle.start()
         if queued_for:
             self._extend_ttl(queued_for)
-        self.has_rendered_pillar = False
+        self.has_rendered_pillar = self._has_failed = False
         if time.monotonic() - self._idle_since >= _LONG_IDLE_SECONDS:
             self._catch_up_with_rotation()
         if self._is_asyncio:

@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::{DefaultHasher, Hasher};
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::command::Command;
 use super::keys::{KeyEpoch, ReadFailure};
 use super::scan::Field;
 use crate::request::broker::peer_id::PeerId;
@@ -98,7 +100,10 @@ impl Kind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     pub kind: Kind,
+    pub command: Command,
     pub sender: Sender,
+    /// Where the request came from. The event loop sets it, since the request does not say.
+    pub address: Option<IpAddr>,
     /// The index of the worker pool that runs the request.
     pub pool: usize,
     /// Whether the request was decrypted, which proves that its sender has a key.
@@ -122,7 +127,9 @@ impl Routes {
         let pool = command.and_then(|command| self.by_command.get(command));
         Label {
             kind,
+            command: Command::of_clear(command),
             sender: Sender::Connection(client),
+            address: None,
             pool: pool.copied().unwrap_or(self.default),
             is_signed_in: false,
             pillar_key: None,

@@ -6,6 +6,7 @@
 //! A [`Classification`] works in short steps, so that no request makes the others wait.
 
 mod classification;
+mod command;
 mod keys;
 mod label;
 mod plain_text;
@@ -16,7 +17,8 @@ mod scan;
 mod tests;
 
 pub use classification::Classification;
+pub use command::Command;
 pub use keys::{Cipher, Framing, KeyEpoch, Keys, ReadFailure};
 pub use label::{Kind, Label, PillarKey, Routes, Sender, WriteStream};
-pub use reply::{is_encrypted, is_refusal};
+pub use reply::{is_encrypted, is_error, is_refusal};
 pub use scan::Error;

@@ -20,6 +20,19 @@ pub fn is_refusal(reply: &Body) -> bool {
     }
 }
 
+/// Whether the reply to a request that is not signed in says that it has failed. Such a reply may
+/// be in the clear even if all went well.
+pub fn is_error(reply: &Body) -> bool {
+    let Some(whole) = reply.chunk_at(0).filter(|_| reply.len() < MIN_SPOOLED) else {
+        return false;
+    };
+    match Reader::new(whole.from(0)).token() {
+        Ok(Token::Str(bytes) | Token::Bin(bytes)) => !bytes.is_empty() && is_error_text(bytes),
+        _ => block_on(Scanner::new(whole.from(0)).fields(["error"], |_| false))
+            .is_ok_and(|[error]| error.is_some()),
+    }
+}
+
 /// Whether the reply is encrypted, which shows that the worker accepted the request.
 pub fn is_encrypted(reply: &Body) -> bool {
     let Some(whole) = reply.chunk_at(0).filter(|_| reply.len() < MIN_SPOOLED) else {

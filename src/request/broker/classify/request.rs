@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::command::Command;
 use super::keys::{Keys, ReadFailure};
 use super::label::{Kind, Label, PillarKey, Routes, Sender};
 use super::plain_text::PlainText;
@@ -100,6 +101,7 @@ async fn read_label(
     let (command, minion) = (text(command.as_ref()), claimed.or(minion_id(id.as_ref())));
     let kind = Kind::of_encrypted(command.unwrap_or_default(), path.as_ref());
     let mut label = routes.label(kind, client, command);
+    label.command = Command::of_encrypted(command);
     label.is_signed_in = true;
     if let Some(minion) = minion {
         label.sender = Sender::Minion(minion.into());

@@ -8,7 +8,7 @@ use rmp::encode;
 use super::keys::{Cipher, Framing, KeyEpoch, Keys, ReadFailure};
 use super::label::{Kind, Label, Routes, Sender, WriteStream};
 use super::plain_text::{BLOCK, VERIFY_STEP};
-use super::reply::{is_encrypted, is_refusal};
+use super::reply::{is_encrypted, is_error, is_refusal};
 use super::request::{DECRYPT_STEP, MAX_SIGNATURE, PLAIN_TEXT_PREFIX, classify};
 use super::scan::block_on;
 use crate::msgpack::Reader;
@@ -233,6 +233,32 @@ fn only_a_reply_in_the_clear_is_a_refusal() {
         ("key", bin("k")),
         ("pillar", bin("p"))
     ])));
+}
+
+#[test]
+fn a_reply_in_the_clear_to_a_request_in_the_clear_need_not_be_an_error() {
+    let is_error = |reply: &[u8]| is_error(&Body::of(reply));
+    assert!(is_error(&bin("bad load")));
+    assert!(is_error(&map(&[("error", map(&[]))])));
+    assert!(!is_error(&map(&[("enc", bin("clear"))])));
+    assert!(!is_error(&bin([0xff; 37])));
+}
+
+#[test]
+fn only_a_command_that_salt_serves_in_that_form_is_named() {
+    let name = |request: Vec<u8>| label_of(&request).unwrap().command.name();
+    let signed_in = |id, command| encrypted(3, id, &[("cmd", bin(command))]);
+    let clear = |command| {
+        map(&[
+            ("enc", bin("clear")),
+            ("load", map(&[("cmd", bin(command))])),
+        ])
+    };
+    assert_eq!(name(signed_in("web", "_pillar")), "_pillar");
+    assert_eq!(name(signed_in("web", "publish")), "other");
+    assert_eq!(name(signed_in("stranger", "_pillar")), "unreadable");
+    assert_eq!(name(clear("publish")), "publish");
+    assert_eq!(name(clear("_pillar")), "other");
 }
 
 #[test]

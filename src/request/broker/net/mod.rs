@@ -11,4 +11,4 @@ pub mod zmtp;
 
 pub use connection::{Connection, Incoming, SendError};
 pub use endpoint::{Endpoint, accept};
-pub use worker_link::{DispatchHeader, PILLAR_ENVELOPE, WORKER_FAILED, WorkerLink};
+pub use worker_link::{DispatchHeader, Outcome, WORKER_FAILED, WorkerLink};

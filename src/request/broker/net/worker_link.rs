@@ -16,8 +16,32 @@ use super::socket;
 use super::zmtp::{self, DELIMITER, Decoder, Event, SocketType};
 use crate::sys::fork::PrivateFd;
 
-/// The envelope that marks a reply as a pillar without errors, which the broker may cache.
-pub const PILLAR_ENVELOPE: &[u8] = b"\x01\x08rendered\x01\x00";
+/// What a worker tells the broker about its reply, whose ciphertext does not show it. It travels
+/// in the reply's envelope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Plain,
+    /// A pillar without errors, which the broker may cache.
+    RenderedPillar,
+    /// Salt's handler met an error.
+    Failed,
+}
+
+impl Outcome {
+    fn envelope(self) -> &'static [u8] {
+        match self {
+            Self::Plain => DELIMITER,
+            Self::RenderedPillar => b"\x01\x08rendered\x01\x00",
+            Self::Failed => b"\x01\x06failed\x01\x00",
+        }
+    }
+
+    pub fn from_envelope(envelope: &[u8]) -> Self {
+        let mut marked = [Self::RenderedPillar, Self::Failed].into_iter();
+        let found = marked.find(|outcome| outcome.envelope() == envelope);
+        found.unwrap_or(Self::Plain)
+    }
+}
 
 /// Salt's reply when a worker's handler fails, as msgpack. Some clients hang for ever without a
 /// reply.
@@ -84,7 +108,8 @@ pub struct WorkerLink {
 impl WorkerLink {
     pub fn connect(endpoint: &Endpoint) -> io::Result<Self> {
         let socket = PrivateFd::open(|| endpoint.connect())?;
-        let handshake = SocketType::Rep.handshake();
+        // The kernel would tell the broker our pid only over a Unix socket, and not over TCP.
+        let handshake = SocketType::Rep.handshake_with_pid(std::process::id());
         // A new socket's buffer has room for the whole handshake.
         if socket::send(&socket, &handshake, &[])? < handshake.len() {
             return Err(io::ErrorKind::WriteZero.into());
@@ -146,18 +171,8 @@ impl WorkerLink {
     /// `SEND_WAIT` at most.
     ///
     /// `sent` starts at zero, and holds the progress between calls.
-    pub fn reply(
-        &self,
-        body: &[u8],
-        is_rendered_pillar: bool,
-        sent: &mut usize,
-    ) -> io::Result<bool> {
-        let envelope = if is_rendered_pillar {
-            PILLAR_ENVELOPE
-        } else {
-            DELIMITER
-        };
-        let head = zmtp::head(envelope, body.len());
+    pub fn reply(&self, body: &[u8], outcome: Outcome, sent: &mut usize) -> io::Result<bool> {
+        let head = zmtp::head(outcome.envelope(), body.len());
         let in_head = head.len().min(*sent);
         *sent += socket::send(&self.socket, &head[in_head..], &body[*sent - in_head..])?;
         if *sent == head.len() + body.len() {

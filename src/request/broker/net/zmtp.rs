@@ -80,14 +80,24 @@ pub enum SocketType {
 impl SocketType {
     /// Our half of the handshake: the greeting and the READY command.
     pub fn handshake(self) -> Vec<u8> {
+        self.handshake_with(&[])
+    }
+
+    /// A handshake that gives the peer `pid` as our identity.
+    pub fn handshake_with_pid(self, pid: u32) -> Vec<u8> {
+        self.handshake_with(&[&b"\x08Identity\0\0\0\x04"[..], &pid.to_be_bytes()].concat())
+    }
+
+    fn handshake_with(self, properties: &[u8]) -> Vec<u8> {
         let mut out = vec![0; GREETING_SIZE];
         (out[0], out[9], out[MAJOR], out[MINOR]) = (0xff, 0x7f, 3, 1);
         out[MECHANISM].copy_from_slice(NULL);
-        out.extend(command(match self {
-            Self::Router => &[b"\x05READY\x0bSocket-Type\0\0\0\x06ROUTER"],
-            Self::Dealer => &[b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"],
-            Self::Rep => &[b"\x05READY\x0bSocket-Type\0\0\0\x03REP"],
-        }));
+        let ready: &[u8] = match self {
+            Self::Router => b"\x05READY\x0bSocket-Type\0\0\0\x06ROUTER",
+            Self::Dealer => b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER",
+            Self::Rep => b"\x05READY\x0bSocket-Type\0\0\0\x03REP",
+        };
+        out.extend(command(&[ready, properties]));
         out
     }
 

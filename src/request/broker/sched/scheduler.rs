@@ -15,7 +15,7 @@ use super::reply_cache::ReplyCache;
 use super::round_robin::{QueueEntry, TaskId};
 use super::statistics::{OverloadDetector, RecentWaits, Statistics, Totals};
 use super::write_order::{Sequence, WriteOrder};
-use crate::request::broker::classify::{Kind, Label, PillarKey, Sender};
+use crate::request::broker::classify::{Command, Kind, Label, PillarKey, Sender};
 use crate::request::broker::peer_id::PeerId;
 use crate::request::broker::storage::{Body, Charge};
 
@@ -46,7 +46,9 @@ pub struct ReplyTo {
 pub struct Dispatch {
     pub worker: PeerId,
     pub body: Body,
-    pub is_signed_in: bool,
+    pub label: Label,
+    /// The time since the request's arrival.
+    pub waited: Duration,
     /// The time in the queue that Salt must not count as the request's age. Zero except for writes.
     pub queued_for: Duration,
 }
@@ -183,6 +185,12 @@ impl Scheduler {
     /// How many requests wait or run.
     pub fn unanswered(&self) -> usize {
         self.tasks.len()
+    }
+
+    /// The command and the arrival of each request that waits.
+    pub fn queued(&self) -> impl Iterator<Item = (Command, Instant)> {
+        let queued = self.tasks.values().filter(|task| !task.is_running);
+        queued.map(|task| (task.label.command, task.arrived_at))
     }
 
     /// The scheduler's share of the statistics. Call it about once a second.
@@ -355,7 +363,8 @@ impl Scheduler {
         Some(Dispatch {
             worker,
             body: task.body.clone(),
-            is_signed_in: task.label.is_signed_in,
+            label: task.label.clone(),
+            waited,
             queued_for: if is_write { waited } else { Duration::ZERO },
         })
     }

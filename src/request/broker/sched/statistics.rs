@@ -33,6 +33,7 @@ pub struct Statistics {
     pub queued: usize,
     pub oldest_wait: Duration,
     pub recent_wait: Duration,
+    pub memory_wait: Duration,
     pub memory: usize,
     pub memory_limit: usize,
     pub disk: usize,

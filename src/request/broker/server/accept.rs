@@ -56,6 +56,7 @@ impl Broker {
                     Worker {
                         connection,
                         pool: index,
+                        pid: None,
                         opened_at: self.now,
                     },
                 );

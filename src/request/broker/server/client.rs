@@ -57,7 +57,7 @@ pub struct Download {
 #[derive(Debug)]
 pub struct Client {
     pub connection: Connection,
-    address: Option<SocketAddr>,
+    pub address: Option<SocketAddr>,
     pub identity: Option<Arc<[u8]>>,
     /// The earlier connection whose `ZeroMQ` identity this one took over.
     pub predecessor: Option<PeerId>,

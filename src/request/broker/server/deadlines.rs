@@ -59,15 +59,17 @@ impl Broker {
         }
     }
 
+    /// The longest time that any request has been waiting for memory, to be read or to be answered.
+    pub(super) fn memory_wait(&self) -> Duration {
+        let headroom = self.admission.reply_headroom(self.usage(), 0);
+        let for_reply = self.scheduler.longest_wait_for_headroom(self.now, headroom);
+        self.admission.longest_wait(self.now).max(for_reply)
+    }
+
     /// While any request waits for memory, evicts stalled clients, starting with those that hold
     /// the most.
     pub(super) fn evict_stalled_clients(&mut self) {
-        let now = self.now;
-        let headroom = self.admission.reply_headroom(self.usage(), 0);
-        let wait = self
-            .admission
-            .longest_wait(now)
-            .max(self.scheduler.longest_wait_for_headroom(now, headroom));
+        let (now, wait) = (self.now, self.memory_wait());
         if wait >= MIN_LOGGED_WAIT {
             let message = "is out of memory, so requests wait. Look for a warning about its disk \
                            space, raise hotpath_broker_memory_mb, or add workers";

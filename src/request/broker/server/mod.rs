@@ -28,6 +28,7 @@ use rustix::process::{Resource, getrlimit};
 pub use self::client::Heartbeat;
 use self::client::{Client, HANDSHAKE_TIMEOUT};
 use self::log_throttle::{LogThrottle, Topic};
+use super::activity::{Activity, Snapshot};
 use super::classify::{Keys, Routes};
 use super::limits::{MemoryLimit, READ_SIZE};
 use super::net::{Connection, Endpoint};
@@ -76,6 +77,7 @@ pub struct Settings {
 struct Worker {
     connection: Connection,
     pool: usize,
+    pid: Option<u32>,
     opened_at: Instant,
 }
 
@@ -89,6 +91,7 @@ pub struct Broker {
     admission: Admission,
     store: Store,
     scheduler: Scheduler,
+    activity: Activity,
     log_throttle: LogThrottle,
 
     /// The epoll instance for the listeners, the workers, the store and `client_poller`.
@@ -171,6 +174,7 @@ impl Broker {
                 reply_cache,
                 limit.max_unverified_size(),
             ),
+            activity: Activity::default(),
             log_throttle: LogThrottle::default(),
             poller,
             client_poller,
@@ -224,20 +228,25 @@ impl Broker {
         Ok(self.log_throttle.take(self.now))
     }
 
-    /// Returns a snapshot of the statistics, once in each `REPORT_INTERVAL`.
-    pub fn take_statistics(&mut self) -> Option<Statistics> {
+    /// Returns a snapshot of the statistics and of the activity, once in each `REPORT_INTERVAL`.
+    pub fn take_statistics(&mut self) -> Option<(Statistics, Snapshot)> {
         if self.now < self.next_report {
             return None;
         }
         self.next_report = self.now + REPORT_INTERVAL;
-        let memory_wait = self.admission.longest_wait(self.now);
-        Some(Statistics {
+        let upload_wait = self.admission.longest_wait(self.now);
+        let statistics = Statistics {
+            memory_wait: self.memory_wait(),
             peers: self.clients.len(),
             memory: self.usage().total(),
             memory_limit: self.limit.0,
             disk: self.store.disk_used(),
-            ..self.scheduler.statistics(self.now, memory_wait)
-        })
+            ..self.scheduler.statistics(self.now, upload_wait)
+        };
+        let activity = self
+            .activity
+            .take_snapshot(self.now, self.scheduler.queued());
+        Some((statistics, activity))
     }
 
     /// Stops, and returns the last warnings to log.

@@ -126,7 +126,8 @@ impl Broker {
             .identity
             .take_if(|identity| self.identities.get(identity) != Some(&id));
         match label {
-            Ok(label) if self.scheduler.has_room_for(&label, &body) => {
+            Ok(mut label) if self.scheduler.has_room_for(&label, &body) => {
+                label.address = client.address.map(|address| address.ip().to_canonical());
                 let reply_to = ReplyTo {
                     client: id,
                     identity: client.identity.clone(),

@@ -8,13 +8,13 @@ use rustix::event::epoll::EventFlags;
 use super::client_io::READS_PER_TURN;
 use super::log_throttle::Topic;
 use super::{Broker, Worker};
-use crate::request::broker::classify::{Kind, ReadFailure, Sender, is_encrypted, is_refusal};
-use crate::request::broker::net::zmtp::{self, Event};
-use crate::request::broker::net::{
-    DispatchHeader, Incoming, PILLAR_ENVELOPE, SendError, WORKER_FAILED,
+use crate::request::broker::classify::{
+    Kind, ReadFailure, Sender, is_encrypted, is_error, is_refusal,
 };
+use crate::request::broker::net::zmtp::{self, Event};
+use crate::request::broker::net::{DispatchHeader, Incoming, Outcome, SendError, WORKER_FAILED};
 use crate::request::broker::peer_id::PeerId;
-use crate::request::broker::sched::{Finished, Headroom};
+use crate::request::broker::sched::{Finished, Headroom, ReplyTo};
 use crate::request::broker::storage::Body;
 
 /// A reply is never paused within this many bytes, which is more than one chunk of a file.
@@ -43,14 +43,14 @@ impl Broker {
                     Topic::Spool,
                     format!("cannot read a request back from disk: {error}"),
                 );
-                self.scheduler.remove_worker(id, true)
+                self.remove_worker(id, true)
             }
             Err(SendError::Socket(error)) => {
                 // The kernel resets a connection whose owner dies with bytes unread. Such a worker
                 // cannot have begun the request.
                 let is_unread = worker.connection.outbox_len() > 0
                     || error.kind() == io::ErrorKind::ConnectionReset;
-                let recipients = self.scheduler.remove_worker(id, !is_unread);
+                let recipients = self.remove_worker(id, !is_unread);
                 if !recipients.is_empty() {
                     self.warn(
                         Topic::Worker,
@@ -61,6 +61,15 @@ impl Broker {
             }
         };
         self.deliver(recipients, self.store.short_reply(WORKER_FAILED), None);
+    }
+
+    fn remove_worker(&mut self, id: PeerId, may_have_begun: bool) -> Vec<ReplyTo> {
+        if may_have_begun {
+            self.activity.end(self.now, id, true);
+        } else {
+            self.activity.cancel(id);
+        }
+        self.scheduler.remove_worker(id, may_have_begun)
     }
 
     fn flush_worker(&mut self, id: PeerId, worker: &mut Worker) -> Result<(), SendError> {
@@ -107,7 +116,10 @@ impl Broker {
                     .feed(&mut input)
                     .map_err(io::Error::other)?
                 {
-                    Some(Event::Ready { .. }) => self.scheduler.add_worker(id, worker.pool),
+                    Some(Event::Ready { identity }) => {
+                        worker.pid = identity.try_into().ok().map(u32::from_be_bytes);
+                        self.scheduler.add_worker(id, worker.pool);
+                    }
                     Some(Event::Ping { context, .. }) => {
                         connection.push_command(zmtp::pong(&context));
                     }
@@ -119,12 +131,13 @@ impl Broker {
             }
             if let Some(reply) = connection.incoming.take_if(|reply| reply.missing() == 0) {
                 if reply.is_discarded {
+                    self.activity.end(self.now, id, true);
                     if let Some(task) = self.scheduler.finish(self.now, id, None) {
                         self.deliver(task.recipients, self.store.short_reply(WORKER_FAILED), None);
                     }
                 } else {
                     let body = reply.body.unwrap_or_else(|| self.store.new_reply());
-                    self.finish(id, body, reply.envelope == PILLAR_ENVELOPE);
+                    self.finish(id, body, Outcome::from_envelope(&reply.envelope));
                 }
             }
             if is_body {
@@ -134,10 +147,18 @@ impl Broker {
         Ok(())
     }
 
-    fn finish(&mut self, worker: PeerId, reply: Body, is_rendered_pillar: bool) {
-        let rendered = is_rendered_pillar.then(|| reply.clone());
+    fn finish(&mut self, worker: PeerId, reply: Body, outcome: Outcome) {
+        let rendered = (outcome == Outcome::RenderedPillar).then(|| reply.clone());
         if let Some(task) = self.scheduler.finish(self.now, worker, rendered) {
-            if is_refusal(&reply) {
+            let is_refused = is_refusal(&reply);
+            let has_failed = match (outcome, task.label.kind) {
+                (Outcome::RenderedPillar, _) => false,
+                (Outcome::Failed, _) | (_, Kind::Pillar) => true,
+                _ if task.label.is_signed_in => is_refused,
+                _ => is_error(&reply),
+            };
+            self.activity.end(self.now, worker, has_failed);
+            if is_refused {
                 self.note_refusal(&task);
             } else if let Some(read_failure) = &task.label.read_failure
                 && is_encrypted(&reply)
@@ -199,10 +220,14 @@ impl Broker {
     pub(super) fn dispatch(&mut self) {
         while let Some(dispatch) = self.scheduler.dispatch(self.now, self.reply_headroom()) {
             self.with_worker(dispatch.worker, |broker, worker| {
+                let (label, waited) = (dispatch.label, dispatch.waited);
                 let header = DispatchHeader {
-                    is_signed_in: dispatch.is_signed_in,
+                    is_signed_in: label.is_signed_in,
                     queued_for: dispatch.queued_for,
                 };
+                broker
+                    .activity
+                    .start(broker.now, dispatch.worker, worker.pid, label, waited);
                 worker
                     .connection
                     .push_message(&broker.store, &header.to_envelope(), dispatch.body);

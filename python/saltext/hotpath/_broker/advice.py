@@ -67,7 +67,10 @@ def for_command(opts: config.Opts, command: str, steps: Sequence[TimedStep] = ()
             "Turn on the hotpath part pillar, which makes compiles faster, and names the SLS file "
             "or ext_pillar that a slow one spends its time in."
         )
-    return "Refresh fewer pillars at once: use --batch-size, and give schedules a splay."
+    return (
+        "Refresh fewer pillars at once: use --batch-size, and give schedules a splay. To see where "
+        "a compile's time goes, set hotpath_slow_request_seconds below that time."
+    )
 
 
 def for_step(step: TimedStep) -> str:

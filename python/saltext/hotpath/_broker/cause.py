@@ -69,15 +69,11 @@ def _of_slow_requests(opts: config.Opts, statistics: _Statistics, slow: list[Req
         groups.setdefault(activity.describe(request), []).append(request)
     ranked = sorted(groups.values(), key=lambda group: -sum(each["seconds"] for each in group))
     named = [group[0] for group in ranked[:_MAX_NAMED]]
-    phrases = [
-        f"{len(group)} in {activity.describe(group[0])} for "
-        f"{'up to ' * (len(group) > 1)}{group[0]['seconds']:.0f} s"
-        for group in ranked[:_MAX_NAMED]
-    ]
+    phrases = [_describe_group(group) for group in ranked[:_MAX_NAMED]]
     if others := sum(map(len, ranked[_MAX_NAMED:])):
-        phrases.append(f"{others} in other slow requests")
+        phrases.append(f"{others} more")
     worst = named[0]
-    text = f"Of {statistics['workers']} workers, slow requests hold {len(slow)}: {_join(phrases)}."
+    text = f"Slow requests hold {len(slow)} of {statistics['workers']} workers: {_join(phrases)}."
     workers = advice.on_workers(opts)
     if len(ranked[0]) > 1 and 2 * len(ranked[0]) > len(slow):
         workers = "More workers would not help for long, since one sender fills them."
@@ -88,6 +84,11 @@ def _of_slow_requests(opts: config.Opts, statistics: _Statistics, slow: list[Req
         text + pillar_times.summarize(worst["steps"]),
         f"{advice.for_command(opts, worst['command'], worst['steps'])} {workers}",
     )
+
+
+def _describe_group(alike: list[Request]) -> str:
+    several = f"{len(alike)} workers, up to " if len(alike) > 1 else ""
+    return f"{activity.describe(alike[0])} ({several}{alike[0]['seconds']:.0f} s)"
 
 
 def _of_worker_time(opts: config.Opts, statistics: _Statistics) -> Cause:
@@ -137,8 +138,10 @@ def _of_worker_time(opts: config.Opts, statistics: _Statistics) -> Cause:
 def _slowest_like(
     statistics: _Statistics, command: str, consumers: list[Consumer]
 ) -> Request | None:
-    """Return the slowest recent request that is slow, has `command`, and is of a named sender."""
+    """Return a slow request that shows where the time of `command` or of `consumers` went."""
     minions = [consumer["minion"] for consumer in consumers]
+    if not minions and (statistics["commands"][command]["run_seconds"]["p90"] or 0) < _LONG_SECONDS:
+        return None  # An odd slow request says nothing about a herd of quick ones.
     requests: list[Request] = [*statistics["running"], *statistics["slowest"]]
     alike = [
         request

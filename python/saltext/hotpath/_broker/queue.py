@@ -53,6 +53,8 @@ def run(server: Any, pools: Pools | None) -> None:
     settings = _settings(opts, pools)
     log.info("The request broker listens on %s, and for workers on %s", *settings[:2])
     keys, slow = Keys(opts), SlowRequests(config.SLOW_REQUEST_SECONDS.read(opts))
+    # Salt turns the pools off in this process's copy of the options, and the advice needs to know.
+    opts = {**opts, "worker_pools_enabled": bool(pools)}
     with contextlib.suppress(KeyboardInterrupt, SystemExit):
         _native.run_broker(settings, keys, _warn, functools.partial(_report, opts, keys, slow))
 

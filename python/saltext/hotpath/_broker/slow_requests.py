@@ -69,10 +69,11 @@ class SlowRequests:
         for request in running:
             if request["seconds"] < self._threshold:
                 break
-            is_logged = known.get(request["pid"])
-            if is_logged is None and (is_logged := self._admits(request, now)):
-                _log(request, "has been running for")
-            self._slow_workers[request["pid"]] = is_logged
+            if (pid := request["pid"]) not in known:
+                known[pid] = self._admits(request, now)
+                if known[pid]:
+                    _log(request, "has been running for")
+            self._slow_workers[pid] = known[pid]
 
     def _admits(self, request: Request, now: float) -> bool:
         return self._limit.admits(activity.describe(request), now)

@@ -13,7 +13,7 @@ import salt.version
 from saltext.hotpath._broker import report as broker_report
 from saltext.hotpath._broker.report import Statistics
 from saltext.hotpath._core import daemon, parts, store
-from saltext.hotpath._monitoring import doctor, recorder, report, status_checks
+from saltext.hotpath._monitoring import broker_checks, doctor, recorder, report, status_checks
 from tests.support.daemons import Master, Minion
 from tests.support.git_locks import Cache, Child, fork, holder, lock_file
 from tests.support.monitoring import findings, status
@@ -263,7 +263,7 @@ def test_the_severity_rises_with_a_beacons_backlog(backlog, expected):
 def test_the_brokers_statistics_lead_to_findings(statistics, expected):
     idle = dict.fromkeys(Statistics.__annotations__, 0)
     broker = {**idle, "state": "running", "pid": 7, "memory_limit_bytes": 100, **statistics}
-    found = status_checks.broker({"request_channel_timeout": "10"}, {"broker": broker})
+    found = broker_checks.broker({"request_channel_timeout": "10"}, {"broker": broker})
     assert [finding[:2] for finding in found] == expected
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from saltext.hotpath import config
 from saltext.hotpath._monitoring import (
+    broker_checks,
     config_checks,
     daemon_info,
     install_checks,
@@ -54,8 +55,9 @@ def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Fin
     yield status_checks.remotes(status)
     yield signature_checks.remotes(status)
     yield status_checks.locks(status)
-    yield status_checks.broker(opts, status)
-    yield status_checks.unread_requests(status)
+    yield broker_checks.broker(opts, status)
+    yield broker_checks.unread_requests(status)
+    yield broker_checks.slow_requests(opts, status)
 
 
 def _result(findings: list[Finding]) -> dict[str, Any]:

@@ -1,12 +1,10 @@
-"""The doctor's checks of the status: the daemon, its beacons, remotes and locks, and the broker."""
+"""The doctor's checks of the status: the daemon, its beacons, remotes and locks."""
 
 from __future__ import annotations
 
 import shlex
 import time
 from collections.abc import Iterator
-
-import salt.config
 
 from saltext.hotpath import config
 from saltext.hotpath._core import parts
@@ -191,64 +189,3 @@ def _format_duration(seconds: int) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size} {unit}"
     return f"{seconds} seconds"
-
-
-def broker(opts: config.Opts, status: Status) -> Iterator[Finding]:
-    stats = status.get("broker")
-    if not stats:
-        return
-    if stats["state"] != "running":
-        yield Finding(
-            SERIOUS,
-            "broker_down",
-            f"The request broker, process {stats['pid']}, is {stats['state']}: "
-            "no request is answered.",
-            "Restart salt-master, unless it has replaced the process within half a minute.",
-        )
-        return
-    overload_fix = (
-        "Raise worker_threads, make the pillar faster, or spread the minions' requests out."
-    )
-    # The timeout is a setting of the minions. Assume Salt's default, unless the master's config has
-    # the key too.
-    key = "request_channel_timeout"
-    timeout = config.whole_number(
-        opts, key, salt.config.DEFAULT_MINION_OPTS.get(key, 60), minimum=1
-    )
-    wait = stats["recent_wait_seconds"]
-    if severity := usage_severity(wait, timeout, warning=0.5, serious=0.8):
-        message = f"Requests wait in the queue for up to {wait:.0f} s, and time out at {timeout} s."
-        yield Finding(severity, "queue_wait", message, overload_fix)
-    if stats["overloaded"]:
-        message = f"The request broker is overloaded: {stats['queued']} requests wait."
-        yield Finding(WARNING, "broker_overloaded", message, overload_fix)
-    if stats["records_refused_total"]:
-        yield Finding(
-            WARNING,
-            "records_lost",
-            f"Workers have refused {stats['records_refused_total']} returns or events.",
-            "The master's log has the cause. " + overload_fix,
-        )
-    if usage_severity(stats["memory_bytes"], stats["memory_limit_bytes"]):
-        yield Finding(
-            WARNING,
-            "broker_memory",
-            f"The request broker holds {stats['memory_bytes'] >> 20} MiB, "
-            f"of {stats['memory_limit_bytes'] >> 20}.",
-            "Raise hotpath_broker_memory_mb, and restart the master.",
-        )
-
-
-def unread_requests(status: Status) -> Iterator[Finding]:
-    """Check that the broker can decrypt the requests that the workers can."""
-    stats = status.get("broker") or {}
-    if cause := stats.get("unread_cause"):
-        yield Finding(
-            SERIOUS,
-            "broker_cannot_read",
-            f"The request broker could not read {stats['unread_total']} requests that workers "
-            f"accepted. Of the latest, {cause}. Such requests are served, but without fair "
-            "queuing, worker pools, dropping of abandoned pillars or joining of retries.",
-            "If a file is named, let the master's user read it. Otherwise install a "
-            "saltext-hotpath that suits this Salt, and restart the master.",
-        )

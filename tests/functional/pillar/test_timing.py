@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import time
 
 import pytest
 import salt.loader
@@ -151,3 +152,16 @@ def test_only_the_latest_slow_compiles_leave_a_file(scratch):
     kept = {int(each.minion) for each in pillar_times.compiles(scratch)}
     assert 298 in kept
     assert all(number % 2 == 0 for number in kept)
+
+
+def test_a_requests_time_outside_its_compile_is_not_blamed_on_an_sls(scratch):
+    def steps(start, end):
+        found = pillar_times.steps_of_request(scratch, os.getpid(), start, end)
+        return [(step["kind"], round(step["seconds"])) for step in found]
+
+    file = pillar_times.TimesFile(scratch, "web", 0)
+    file.update(2, [(pillar_times.Step("sls", "users"), 2)], None)
+    file.close(keep=True)
+    now = time.time()
+    assert steps(now - 1000, now + 2) == [("setup", 1000), ("sls", 2)]
+    assert steps(now + 3, now + 10) == [("setup", 7)], "the compile was an earlier request's"

@@ -59,6 +59,10 @@ def until(master, read, what):
     return wait_for(lambda: read(status(master)["broker"]), what, interval=0.25)
 
 
+def slowest_steps(broker):
+    return [row["steps"][0]["name"] for row in broker["running"] if row["steps"]]
+
+
 def settled(master, member):
     """Return the broker's status, once it has counted every request that has had its reply."""
 
@@ -83,20 +87,13 @@ def test_one_command_names_the_minion_and_the_ext_pillar_that_back_the_master_up
         until(master, lambda broker: not broker["overloaded"], "a calm master")
         gate.touch()
         minion.signal(signal.SIGCONT)
-        until(
-            master,
-            lambda broker: (
-                [row["minion"] for row in broker["running"] if row["steps"]] == ["tardy"] * WORKERS
-            ),
-            "the workers to be stuck",
-        )
+        until(master, lambda broker: slowest_steps(broker) == ["obedient"] * WORKERS, "the hang")
         waiting = enqueue(fleet, web.cheap_request(), web.event_request("tag", SECRET))
         until(
             master,
             lambda broker: (
                 broker["overloaded"]
                 and broker["queue"].get("_file_hash", {}).get("oldest_wait_seconds", 0) > 6
-                and broker["running"][0]["steps"][0]["name"] == "obedient"
             ),
             "the overload",
         )

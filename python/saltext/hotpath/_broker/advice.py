@@ -52,6 +52,10 @@ _BY_COMMAND = {name: text for names, text in _BY_COMMANDS.items() for name in na
 _BY_STEP = {
     "ext_pillar": "Make {} faster: check the service or program that it asks, and set a timeout.",
     "decrypt": "Make {} faster: check the gpg agent, or decrypt fewer values.",
+    "setup": (
+        "Look for a custom module that is slow to load, a slow disk under pillar_roots, or a slow "
+        "minion data cache. A worker's first pillar always takes longer."
+    ),
     "other": "Shorten the pillar's top file, or make its data smaller.",
 }
 _FOR_TEMPLATE = "Make {} faster: look for long loops, large data, and calls such as cmd.run."

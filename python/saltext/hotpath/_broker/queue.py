@@ -15,7 +15,7 @@ from saltext.hotpath import _native, config
 from saltext.hotpath._broker import addresses, report
 from saltext.hotpath._broker.keys import Keys
 from saltext.hotpath._broker.slow_requests import SlowRequests
-from saltext.hotpath._core import compat, log_once
+from saltext.hotpath._core import compat, daemon, log_once, parts
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ def run(server: Any, pools: Pools | None) -> None:
         _mark_as_running(addresses.of_workers(opts, ""))
     settings = _settings(opts, pools)
     log.info("The request broker listens on %s, and for workers on %s", *settings[:2])
-    keys, slow = Keys(opts), SlowRequests(config.SLOW_REQUEST_SECONDS.read(opts))
+    keys = Keys(opts)
+    times_folder = daemon.current.folder if daemon.current and parts.is_on("pillar", opts) else None
+    slow = SlowRequests(config.SLOW_REQUEST_SECONDS.read(opts), times_folder)
     # Salt turns the pools off in this process's copy of the options, and the advice needs to know.
     opts = {**opts, "worker_pools_enabled": bool(pools)}
     with contextlib.suppress(KeyboardInterrupt, SystemExit):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from saltext.hotpath._broker import activity
 from saltext.hotpath._broker.activity import Activity, EndedRequest, Request
-from saltext.hotpath._core import daemon, pillar_times
+from saltext.hotpath._core import pillar_times
 from saltext.hotpath._core.log_limit import LogLimit
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,10 @@ SLOWEST_MINUTES = 15
 class SlowRequests:
     """Follows the broker's reports. Each `now` is a monotonic time."""
 
-    def __init__(self, threshold: float) -> None:
+    def __init__(self, threshold: float, times_folder: Path | None = None) -> None:
+        """`times_folder` is the status folder, if the ``pillar`` part writes its times there."""
         self._threshold = threshold or float("inf")
+        self._times_folder = times_folder
         self._limit = LogLimit()
         #: The workers that were in a slow request at the last report, and whether it was logged.
         self._slow_workers: dict[int | None, bool] = {}
@@ -38,8 +41,9 @@ class SlowRequests:
         report["slowest"] = self._remember(report["slowest"], now)
 
     def _add_steps(self, request: Request, end: float) -> None:
-        folder, pid = daemon.current and daemon.current.folder, request["pid"]
-        if folder and pid and request["seconds"] >= min(self._threshold, pillar_times.SLOW_SECONDS):
+        folder, pid = self._times_folder, request["pid"]
+        is_slow = request["seconds"] >= min(self._threshold, pillar_times.SLOW_SECONDS)
+        if folder and pid and is_slow and request["command"] == "_pillar":
             start = end - request["seconds"]
             request["steps"] = pillar_times.steps_of_request(folder, pid, start, end)
 

@@ -37,7 +37,7 @@ TimedStep = Mapping[str, Any]
 class Step(NamedTuple):
     """Something that a compile spends time in. It never holds an ext_pillar's arguments."""
 
-    #: ``sls``, ``top``, ``ext_pillar``, ``decrypt`` or ``other``.
+    #: ``sls``, ``top``, ``ext_pillar``, ``decrypt``, ``other`` or ``setup``.
     kind: str
     name: str | None = None
     file: str | None = None
@@ -163,14 +163,18 @@ def compiles(status_folder: Path) -> Iterator[Compile]:
 
 
 def steps_of_request(status_folder: Path, pid: int, start: float, end: float) -> list[TimedStep]:
-    """Return the steps of the last compile that the worker `pid` ran between two Unix times."""
-    folder = status_folder / _FOLDER
+    """Return the steps of the pillar request that the worker `pid` ran between two Unix times.
+
+    The time outside its compile is the step ``setup``.
+    """
+    folder, steps, outside = status_folder / _FOLDER, [], end - start
     names = [name for name in _names(folder, f"{pid}.") if name.started_ns / 1e9 <= end]
     if names and (found := _read(folder, max(names), end)):
         compile_, _ = found
         if (compile_.ended or end) > start:
-            return compile_.steps
-    return []
+            steps, outside = compile_.steps, max(0.0, outside - compile_.seconds)
+    steps += timed_steps([(Step("setup"), outside)])
+    return sorted(steps, key=lambda step: -step["seconds"])[:MAX_STEPS]
 
 
 def slowest(spent: Iterable[Spent]) -> list[Spent]:
@@ -191,6 +195,7 @@ def describe(step: TimedStep) -> str:
         "top": f"the top file {step['file']!r}",
         "ext_pillar": f"the ext_pillar {step['name']!r}",
         "decrypt": "decrypt_pillar",
+        "setup": "loading modules and caching, around the compile",
     }.get(step["kind"], "matching and merging")
     return f"{phrase} of the ext_pillar {step['within']!r}" if step["within"] else phrase
 

@@ -28,7 +28,14 @@ RUST_LAYERS: Layers = {
     "": (". python", "git", "lock request service watch", "msgpack sys"),
     "git": (".", "remote", "fetch", "net read", "cache", "config fs", "signing", "spec", "error"),
     "request": (".", "broker client"),
-    "request/broker": (".", "server", "net sched", "classify", "storage", "limits peer_id"),
+    "request/broker": (
+        ".",
+        "server",
+        "activity net sched",
+        "classify",
+        "storage",
+        "limits peer_id",
+    ),
     "watch": (
         ".",
         "watcher",

@@ -2,6 +2,7 @@
 
 mod beacons;
 mod broker;
+mod broker_activity;
 mod client;
 mod codec;
 mod errors;

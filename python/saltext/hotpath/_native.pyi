@@ -478,8 +478,8 @@ class WorkerLink:
         `MemoryError` means that the request did not fit in memory, and has had an error reply.
         """
 
-    def reply(self, body: bytes, is_rendered_pillar: bool) -> None:
-        """Reply to the last request. The broker caches a rendered pillar for a late retry."""
+    def reply(self, body: bytes, is_rendered_pillar: bool, has_failed: bool = False) -> None:
+        """Reply to the last request. The broker caches a rendered pillar, and counts a failure."""
 
 def encode_payload(value: object, use_bin_type: bool) -> Any:
     """Return what ``salt.payload.dumps`` would, or `NotImplemented`."""

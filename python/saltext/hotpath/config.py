@@ -154,6 +154,21 @@ class Number(Setting[int]):
         return number if number >= self.minimum else None
 
 
+class Seconds(Setting[float]):
+    """A number of seconds, which may have a fraction and the unit."""
+
+    minimum = 0
+
+    def form(self) -> str:
+        return "a number of seconds, such as 10 or 0.5"
+
+    def _parse(self, written: object) -> float | None:
+        match = re.fullmatch(
+            r"([0-9]{0,15}\.?[0-9]{1,15}) ?(s|sec|seconds?)?", str(written).strip()
+        )
+        return float(match[1]) if match else None
+
+
 class Switch(Setting[bool]):
     """A boolean."""
 
@@ -225,6 +240,7 @@ REQUEST_BACKLOG_MB = Number("hotpath_request_backlog_mb", 512, minimum=1)
 BROKER_MEMORY_MB = Number("hotpath_broker_memory_mb", 256, minimum=8)
 BROKER_DISK_MB = Number("hotpath_broker_disk_mb", 8192, minimum=0)
 BROKER_KEEP_PILLAR_SECONDS = Number("hotpath_broker_keep_pillar_seconds", 5, minimum=0)
+SLOW_REQUEST_SECONDS = Seconds("hotpath_slow_request_seconds", 10)
 
 #: Every setting that is declared above, by key.
 SETTINGS: Mapping[str, Setting[Any]] = {

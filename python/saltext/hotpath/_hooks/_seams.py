@@ -263,6 +263,16 @@ SEAMS: tuple[Seam, ...] = (
         "request_client_backoff",
         wraps="Minion.eval_master Minion.connect_master",
     ),
+    Seam(
+        "pillar",
+        "salt.pillar",
+        "pillar_timing",
+        wraps="""
+            Pillar.compile_pillar Pillar._external_pillar_data Pillar.decrypt_pillar
+            compile_template
+        """,
+        on_minions=False,
+    ),
     # The package installs `loader_files` itself, since a damaged install needs it too.
     Seam(MONITORING, "salt.loader.lazy", None, wraps="LazyLoader._refresh_file_mapping"),
     Seam(MONITORING, "salt.master", "monitoring_daemons", wraps="Master.start"),

@@ -9,7 +9,15 @@ from typing import Any
 from saltext.hotpath import _git, _monitoring, config
 from saltext.hotpath._core import daemon, parts, procfs
 from saltext.hotpath._git.health import RemoteHealth
-from saltext.hotpath._monitoring import daemon_info, limits, locks, recorder, redaction, remotes
+from saltext.hotpath._monitoring import (
+    daemon_info,
+    limits,
+    locks,
+    recorder,
+    redaction,
+    remotes,
+    slow_pillars,
+)
 from saltext.hotpath._monitoring.daemon_info import DaemonInfo
 
 Status = dict[str, Any]
@@ -25,6 +33,7 @@ _TIME_KEYS = {
     "last_success",
     "last_error_time",
     "failing_since",
+    "ended",
 }
 
 
@@ -50,6 +59,7 @@ def collect(opts: config.Opts, daemons: list[DaemonInfo]) -> Status:
         report["broker"] = _broker(main)
     else:
         report["beacons"] = _beacons(main, opts)
+    slow_pillars.add_to(report, main)
     for syndic in syndics:
         report["syndic"] = _daemon_section(syndic, opts)
     formatted: Status = _format_values(report)

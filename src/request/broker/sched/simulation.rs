@@ -10,7 +10,9 @@ use super::admission::Headroom;
 use super::pool::HANG_TIMEOUT;
 use super::reply_cache::ReplyCache;
 use super::scheduler::{RENDER_TIMEOUT, ReplyTo, Scheduler};
-use crate::request::broker::classify::{KeyEpoch, Kind, Label, PillarKey, Sender, WriteStream};
+use crate::request::broker::classify::{
+    Command, KeyEpoch, Kind, Label, PillarKey, Sender, WriteStream,
+};
 use crate::request::broker::peer_id::PeerId;
 use crate::request::broker::storage::Body;
 
@@ -71,7 +73,9 @@ impl Master {
         };
         let label = Label {
             kind,
+            command: Command::OTHER,
             sender,
+            address: None,
             pool: 0,
             is_signed_in,
             read_failure: None,

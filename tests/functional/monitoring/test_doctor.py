@@ -13,7 +13,7 @@ import salt.version
 from saltext.hotpath._broker import report as broker_report
 from saltext.hotpath._broker.report import Statistics
 from saltext.hotpath._core import daemon, parts, store
-from saltext.hotpath._monitoring import doctor, recorder, report, status_checks
+from saltext.hotpath._monitoring import broker_checks, doctor, recorder, report, status_checks
 from tests.support.daemons import Master, Minion
 from tests.support.git_locks import Cache, Child, fork, holder, lock_file
 from tests.support.monitoring import findings, status
@@ -35,6 +35,28 @@ def test_with_the_parts_off_the_doctor_lists_this_salts_bugs_and_passes(scratch)
     for part in ("beacons", "git_locks", "git_provider", "request_broker"):
         assert part in fixes
     assert ("request_client" in fixes) is IS_3006_6
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [({}, {}), ({"hotpath": ["codec"]}, {}), ({}, {"local": True, "file_client": "local"})],
+)
+def test_a_minion_with_a_master_is_not_advised_a_masters_parts(scratch, settings, options):
+    minion = Minion(scratch / "minion", Master(scratch / "master"), **settings)
+    fixes = str(findings({**minion.opts, **options}, "known_fault"))
+    assert "beacons" in fixes
+    assert [name for name in ("git_", "request_broker", "master's config") if name in fixes] == []
+
+
+def test_a_masterless_minion_is_advised_to_turn_the_git_parts_on_itself(scratch):
+    assert "git_locks in the minion's config" in str(findings(Minion(scratch).opts, "known_fault"))
+
+
+def test_a_minion_is_not_told_of_a_masters_idle_parts(scratch):
+    git = {"gitfs_provider": "pygit2", "gitfs_remotes": ["file:///a"]}
+    minion = Minion(scratch / "minion", Master(scratch), hotpath=True, transport="tcp", **git)
+    (finding,) = findings(minion.opts, "part_idle")
+    assert finding["message"].endswith("in place of request_client.")
 
 
 @pytest.mark.parametrize(
@@ -241,7 +263,7 @@ def test_the_severity_rises_with_a_beacons_backlog(backlog, expected):
 def test_the_brokers_statistics_lead_to_findings(statistics, expected):
     idle = dict.fromkeys(Statistics.__annotations__, 0)
     broker = {**idle, "state": "running", "pid": 7, "memory_limit_bytes": 100, **statistics}
-    found = status_checks.broker({"request_channel_timeout": "10"}, {"broker": broker})
+    found = broker_checks.broker({"request_channel_timeout": "10"}, {"broker": broker})
     assert [finding[:2] for finding in found] == expected
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -90,7 +91,7 @@ class Ticker:
         return self
 
     def __exit__(self, *_):
-        self.opts["beacons"] = {}
+        self.opts.update(beacons={}, pillar={})
         self.tick()
 
     def refresh(self):
@@ -99,7 +100,8 @@ class Ticker:
         self.salt = salt.beacons.Beacon(self.opts, self.functions)
 
     def tick(self):
-        return self.salt.process(self.opts["beacons"], {})
+        beacons = self.opts.get("pillar", {}).get("beacons", self.opts["beacons"])
+        return self.salt.process(beacons, self.opts["grains"])
 
     def changes(self):
         """Tick once, and return each event as its change and the name of its file."""
@@ -193,3 +195,14 @@ class Reported:
 
         wait_for(is_delivered, "a new file to be reported", interval=0.2)
         return self.names()
+
+
+def login_record(user, line="pts/0", kind=7):
+    """Return one record of ``wtmp`` or ``btmp``. Kind 7 is a login, and 8 a logout."""
+    fields = (kind, 1, line.encode(), b"", os.fsencode(user), b"host", *[0] * 9)
+    return struct.pack("hi32s4s32s256shhiii4i20x", *fields)
+
+
+def append(path, content):
+    with open(path, "ab") as file:
+        file.write(content if isinstance(content, bytes) else content.encode())

@@ -8,22 +8,26 @@ the whole list item, with any other keys in that item; for ``enabled``, from the
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from saltext.hotpath.config import as_bool
 
 _BOOLEANS = ("enabled", "run_once", "disable_during_state_run")
+_KEYS = ("interval", *_BOOLEANS)
 
 
-def normalized(config: Any, names: Iterable[str]) -> Any:
-    """Return `config` with unquoted values and one key per item, for the beacons `names`.
-
-    If nothing needs to change, the result is `config` itself.
-    """
-    split = {name: _one_key_each(config[name]) for name in names}
-    changed = {name: items for name, items in split.items() if items != config[name]}
-    return {**config, **changed} if changed else config
+def normalized(items: list[Any]) -> list[Any]:
+    """Return a beacon's `items`, with each of those settings unquoted and in an item of its own."""
+    result = []
+    for item in items:
+        if not isinstance(item, Mapping):
+            result.append(item)
+            continue
+        own = {key: value for key, value in item.items() if key not in _KEYS}
+        result += [own] if own or not item else []
+        result += [{key: _unquoted(key, value)} for key, value in item.items() if key in _KEYS]
+    return result
 
 
 def find_problem(settings: Mapping[str, Any]) -> str | None:
@@ -35,16 +39,6 @@ def find_problem(settings: Mapping[str, Any]) -> str | None:
         if isinstance(value := _unquoted(key, settings.get(key)), str):
             return f"has {key} set to {value!r}, which is neither true nor false."
     return None
-
-
-def _one_key_each(items: list[Any]) -> list[Any]:
-    split = []
-    for item in items:
-        if isinstance(item, Mapping):
-            split += [{key: _unquoted(key, value)} for key, value in item.items()]
-        else:
-            split.append(item)
-    return split
 
 
 def _unquoted(key: object, value: object) -> object:

@@ -21,6 +21,8 @@ def fixed_by(part: str) -> Iterator[str]:
         which = " that is set in pillar" if compat.closes_beacons_on_refresh() else ""
         yield f"leaks an inotify handle at each refresh or highstate, for each beacon{which}"
         yield "fires a service beacon with onchangeonly and emitatstartup after each highstate"
+        yield "makes every beacon forget its state at each refresh, so that log lines are lost"
+        yield "drops the events of all beacons while one beacon's validate function raises"
         yield "deadlocks the minion when one tick has more than about 1,800 beacon events"
     elif part == "git_locks":
         when = "in some ways" if compat.reclaims_some_git_locks() else "in any way"

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from saltext.hotpath import config
+from saltext.hotpath._beacons import sources
 from saltext.hotpath._beacons.base import merged
 from saltext.hotpath._beacons.common_settings import normalized
 from saltext.hotpath._monitoring.finding import Finding
@@ -40,6 +41,16 @@ def findings(beacons: object, place: str) -> Iterator[Finding]:
         yield from (_inotify if kind == "inotify" else _service)(beacon, settings, stock)
 
 
+def merging(opts: config.Opts, pillar: config.Opts) -> Iterator[Finding]:
+    """Find the beacons that run only because of ``hotpath_merge_beacons``."""
+    hidden = sources.hidden_by_pillar(opts, pillar)
+    if hidden and config.MERGE_BEACONS.judge(opts)[0]:
+        yield differs(
+            f"Under stock Salt the pillar hides these beacons of the config: {', '.join(hidden)}.",
+            "Move them to the pillar.",
+        )
+
+
 def _list_items(beacon: str, items: list[Any]) -> Iterator[Finding]:
     """Check the settings that Salt itself reads from a beacon's list, such as ``interval``."""
     for item in items:
@@ -49,7 +60,7 @@ def _list_items(beacon: str, items: list[Any]) -> Iterator[Finding]:
                     f"{beacon} has other settings in the list item of {key}, which stock drops.",
                     f"Give {key} a list item of its own.",
                 )
-    written, meant = merged(items), merged(normalized({"": items}, [""])[""])
+    written, meant = merged(items), merged(normalized(items))
     for key in (key for key in written if written[key] != meant[key]):
         # An interval that is not a number makes Salt stop all of its beacons.
         if key == "interval" or not meant[key]:

@@ -40,9 +40,9 @@ def wrap(module: ModuleType) -> None:
 
 
 def existing_registry(opts: Any) -> BeaconRegistry | None:
-    """Return the minion's registry, or None if that module is not loaded. Never import it."""
+    """Return the minion's registry, or None if it has none. Never import its module."""
     module = sys.modules.get("saltext.hotpath._beacons.registry")
-    return module.for_minion(opts) if module else None
+    return module.find(opts) if module else None
 
 
 def is_supervised(config: Any, opts: Any) -> bool:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import salt.beacons
 
+from saltext.hotpath._beacons.private_module import PrivateModule
 from tests.support.waiting import wait_for
 
 #: Counts its calls in each place that a beacon has, and holds two files open.
@@ -15,7 +16,12 @@ COUNTER = """
 import os
 VERSION = {version}
 CALLS = 0
-HELD = open(__file__)
+
+class Held:
+    def __init__(self, path): self.descriptor = os.open(path, os.O_RDONLY)
+    def __del__(self, close=os.close): close(self.descriptor)
+
+HELD = Held(__file__)
 
 def __virtual__():
     __context__["loads"] = __context__.get("loads", 0) + 1
@@ -32,7 +38,7 @@ def beacon(config):
     global CALLS
     if not CALLS:
         _note(config, "start")
-        __context__["file"] = open(config[0]["notes"])
+        __context__["file"] = Held(config[0]["notes"])
     CALLS += 1
     __context__["calls"] = __context__.get("calls", 0) + 1
     return [{{"counts": [CALLS, __context__["calls"], __context__["loads"]]}}]
@@ -40,9 +46,6 @@ def beacon(config):
 def close(config):
     _note(config, "close")
 """
-
-# The files that a module leaves to the garbage collector are the point of these tests.
-pytestmark = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
 
 
 @pytest.fixture
@@ -272,9 +275,6 @@ def test_sh_keeps_its_tracer_until_it_is_removed(ticker, scratch, monkeypatch):
 
 
 def test_every_stock_module_loads_as_it_does_for_salt(ticker):
-    """Each one is either found in both ways, or reported as unavailable."""
-    from saltext.hotpath._beacons.private_module import PrivateModule
-
     loader = ticker({}, hotpath=False).salt.beacons
     available = {key.partition(".")[0] for key in loader if key.endswith(".beacon")}
     assert {"log", "load", "status"} <= available

@@ -32,8 +32,12 @@ def minion(ticker, log):
     return made
 
 
+def field(minion, key):
+    return [event["data"][key] for events in minion.drain() for event in events]
+
+
 def lines(minion):
-    return [event["data"]["raw"] for events in minion.drain() for event in events]
+    return field(minion, "raw")
 
 
 def restart(minion):
@@ -195,12 +199,12 @@ def test_logins_arrive_through_a_refresh_a_rotation_and_a_restart(
     minion.tick()
     append(file, login_record("ann") + login_record("\udcff", "pts/1") + login_record("bob", "x"))
     minion.refresh()
-    users = [event["data"]["user"] for event in minion.tick()]
+    users = field(minion, "user")
     restart(minion)
     append(file, login_record("", kind=8))
     rotate_by_rename(file)
     append(file, login_record("eve") + login_record("half")[:100])
-    users += [event["data"]["user"] for event in minion.tick()]
+    users += field(minion, "user")
     # wtmp knows who logs out, though the record does not say.
     expected = ["ann", "bob", "ann" if name == "wtmp" else "", "eve"]
     assert users == (expected if is_shipped else [])

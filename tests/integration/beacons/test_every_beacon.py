@@ -26,6 +26,8 @@ def close(config):
 @pytest.fixture(scope="module")
 def running_minion(stock_master):
     config = {"hotpath": True, "hotpath_merge_beacons": True, "loop_interval": 0.2}
+    # By default Salt 3006.6 resends a batch that the master has not answered in 5 seconds.
+    config.update(return_retry_timer=60, return_retry_timer_max=60)
     source = stock_master.states / "_beacons" / "clock.py"
     source.parent.mkdir(exist_ok=True)
     source.write_text(CLOCK.format(version=1))
@@ -65,8 +67,8 @@ def clock(source=None, *settings):
     return [{"beacon_module": "clock", "from": source}, *settings]
 
 
-def wait_for_more(fired, name, count=3):
-    later = len(fired(name)) + count
+def wait_for_more(fired, name):
+    later = len(fired(name)) + 3
     wait_for(lambda: len(fired(name)) >= later, f"more events of {name}")
 
 
@@ -105,8 +107,8 @@ def test_jobs_switch_the_pillars_beacons_and_a_refresh_does_not_undo_that(minion
 
     assert minion.ask("beacons.disable_beacon", "a")["result"]
     minion.ask("saltutil.refresh_pillar", wait=True)
-    wait_for_more(fired, "b", 10)
-    assert enabled() == ["b"]
+    wait_for(lambda: enabled() == ["b"], "the others to be disabled")
+    wait_for_more(fired, "b")
     assert {"enabled": False} in minion.ask("beacons.list", return_yaml=False)["a"]
     assert minion.ask("beacons.enable_beacon", "a")["result"]
     wait_for_more(fired, "a")
@@ -118,8 +120,8 @@ def test_jobs_switch_the_pillars_beacons_and_a_refresh_does_not_undo_that(minion
     wait_for(lambda: enabled() == [], "all to be disabled")
     set_pillar(minion, beacons={**beacons, "enabled": False})
     assert minion.ask("beacons.enable")["result"]
-    wait_for_more(fired, "b", 10)
-    assert enabled() == ["a", "b"]
+    wait_for(lambda: enabled() == ["a", "b"], "all to be enabled")
+    wait_for_more(fired, "b")
     assert not (minion.root / "closed").exists()
 
 
@@ -134,8 +136,9 @@ def test_merging_runs_both_sources_and_the_pillar_wins_a_name(minion, fired):
     assert minion.ask("beacons.list", return_yaml=False)["both"] == clock("pillar")
     assert "beacons_hidden" not in [f["check"] for f in minion.ask("hotpath.doctor")["findings"]]
     assert minion.ask("beacons.delete", "added")["result"]
-    closed = (minion.root / "closed").read_text().splitlines()
-    assert [line.split()[0] for line in closed] == ["both", "added"]
+    closed = minion.root / "closed"
+    wait_for(lambda: "added" in closed.read_text(), "the deleted beacon to be closed")
+    assert [line.split()[0] for line in closed.read_text().splitlines()] == ["both", "added"]
 
 
 def test_the_doctor_names_each_beacon_that_watches_nothing(minion, scratch):
@@ -150,7 +153,7 @@ def test_the_doctor_names_each_beacon_that_watches_nothing(minion, scratch):
         "partly": inotify({**fine, "relative": {}, str(scratch / "gone"): {}}),
         "load": [{"averages": {"1m": [0.0, 2.0]}}],
         "memusage": [],
-        "log": [{"file": str(scratch / "no.log")}],
+        "log": [{"file": str(scratch / "her*")}],
         "unknown": [],
         "off": [{"beacon_module": "unknown"}, {"enabled": False}],
     }
@@ -160,7 +163,7 @@ def test_the_doctor_names_each_beacon_that_watches_nothing(minion, scratch):
         ("serious", "beacon_invalid", "typo", "modfy"),
         ("serious", "beacon_invalid", "unknown", "is not available"),
         ("serious", "beacon_path_skipped", "partly", "relative"),
-        ("warning", "beacon_path_missing", "log", "no.log"),
+        ("warning", "beacon_path_missing", "log", "her*"),
         ("warning", "beacon_path_missing", "partly", "gone"),
     ]
 
@@ -180,7 +183,7 @@ def test_the_doctor_names_each_beacon_that_watches_nothing(minion, scratch):
     shown = status(minion)
     assert set(shown) == set(beacons)
     assert shown["partly"]["missing_paths"] == [str(scratch / "gone")]
-    assert "hotpath_up 1" in minion.ask("hotpath.metrics").replace("{}", "")
+    assert 'beacon="load"' in minion.ask("hotpath.metrics")
 
     set_pillar(minion, beacons={"typo": inotify(fine)})
     wait_for(lambda: findings() == [], "the findings to end")

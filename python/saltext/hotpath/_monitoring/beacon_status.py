@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import threading
-from collections.abc import Iterable
 from typing import Any
 
 from saltext.hotpath import config
@@ -25,33 +24,34 @@ def completed(running: dict[str, Any], minion: DaemonInfo, opts: config.Opts) ->
     for beacon in beacons.values():
         for key in ("invalid", "error"):
             beacon[key] = redact.text(beacon[key]) if beacon.get(key) else None
-    watching = [b for b in beacons.values() if "paths" in b and not b.get("stalled")]
-    missing = _missing([path for beacon in watching for path in beacon["paths"]])
-    for beacon in watching:
-        beacon["missing_paths"] = [path for path in beacon["paths"] if path in missing]
+    _find_missing_paths([b for b in beacons.values() if "paths" in b and not b.get("stalled")])
     return beacons
 
 
-def _missing(paths: Iterable[str]) -> set[str]:
-    """Return those of `paths` that are known not to exist once the time is up."""
-    found: list[str] = []
+def _find_missing_paths(beacons: list[dict[str, Any]]) -> None:
+    """Give each of `beacons` those of its paths that are known not to exist once the time is up."""
+    found: list[list[str]] = [[] for _ in beacons]
 
     def search() -> None:
-        for path in filter(_is_missing, paths):
-            found.append(path)
+        for beacon, missing in zip(beacons, found):
+            # Only our inotify beacon, which has watches, expands wildcards.
+            has_wildcards = "watches" in beacon
+            missing += [path for path in beacon["paths"] if _is_missing(path, has_wildcards)]
 
-    thread = threading.Thread(target=search, name="hotpath-paths", daemon=True)
-    if paths:
+    if beacons:
+        thread = threading.Thread(target=search, name="hotpath-paths", daemon=True)
         thread.start()
         thread.join(_SEARCH_TIMEOUT)
-    return set(found)
+    for beacon, missing in zip(beacons, found):
+        beacon["missing_paths"] = list(missing)
 
 
-def _is_missing(path: str) -> bool:
+def _is_missing(path: str, has_wildcards: bool) -> bool:
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        return next(glob.iglob(path), path) == path
+        # A dangling link matches its own name.
+        return not has_wildcards or next(glob.iglob(path), path) == path
     except (OSError, ValueError):
         pass  # This user may not be allowed to look.
     return False

@@ -23,7 +23,7 @@ def package(name, *modules):
 HOOKS = package(
     "_hooks",
     *("_imports", "_seams", "_shape", "loader_files", "codec", "codec_payload"),
-    *("beacon_minion", "beacon_names", "beacon_ticks"),
+    *("beacon_jobs", "beacon_minion", "beacon_names", "beacon_ticks"),
     *("request_client", "request_client_backoff"),
     *("request_client_sign_in", "request_client_zeromq"),
     *("git_commit_saltenv", "git_file_client", "git_locks"),
@@ -42,6 +42,7 @@ PARTS = {
     "_core.saved_config",
     *package("_beacons", "base", "common_settings", "delivery", "registry"),
     *package("_beacons", "inotify", "inotify_config"),
+    *package("_beacons", "configured", "sources", "supervisor"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }
 

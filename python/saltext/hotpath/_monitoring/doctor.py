@@ -7,6 +7,7 @@ from typing import Any
 
 from saltext.hotpath import config
 from saltext.hotpath._monitoring import (
+    beacon_checks,
     broker_checks,
     config_checks,
     daemon_info,
@@ -51,6 +52,7 @@ def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Fin
     """Yield the checks that need only a status, which may be another host's. Each is yet to run."""
     for section in report.daemon_sections(status):
         yield status_checks.daemon(opts, section)
+    yield beacon_checks.findings(status)
     yield status_checks.beacons(status)
     yield status_checks.remotes(status)
     yield signature_checks.remotes(status)
@@ -83,6 +85,7 @@ def _health_findings(
     yield from config_checks.saved(opts, daemons)
     yield from config_checks.pillar(opts, pillar)
     yield from config_checks.idle_parts(opts, status)
+    yield from beacon_checks.shape(opts, pillar)
     yield from signature_checks.providers(opts, status)
     for section in report.daemon_sections(status):
         yield from limit_checks.descriptors(section)

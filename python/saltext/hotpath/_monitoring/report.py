@@ -10,6 +10,7 @@ from saltext.hotpath import _git, _monitoring, config
 from saltext.hotpath._core import daemon, parts, procfs
 from saltext.hotpath._git.health import RemoteHealth
 from saltext.hotpath._monitoring import (
+    beacon_status,
     daemon_info,
     limits,
     locks,
@@ -133,6 +134,7 @@ def _remote(remote: RemoteHealth) -> Status:
 
 def _beacons(minion: DaemonInfo, opts: config.Opts) -> Status:
     beacons: Status = minion.read(daemon.beacons_record(opts)).get("beacons", {})
+    beacons = beacon_status.completed(beacons, minion, opts)
     for beacon in beacons.values():
         if "watches" in beacon:
             beacon["watch_limit"] = limits.inotify_limit("watches")

@@ -1,7 +1,7 @@
 """Lists a pillar's files without working out each file's relative path from scratch.
 
-That work grows with the length of the root's path, and a git snapshot's is long. So this hook serves
-`git_provider` as well as `pillar`. The folders are still read for each compile.
+That work grows with the length of the root's path, and a git snapshot's is long. So this hook
+serves `git_provider` as well as `pillar`. The folders are still read for each compile.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The pillar part: a master compiles a pillar without repeating work that is the same for every minion."""
+"""The pillar part: a master does only once the work that is the same for every minion's pillar."""

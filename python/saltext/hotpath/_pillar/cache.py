@@ -1,4 +1,4 @@
-"""The caches of one process: each has a bound, drops its least recently used entries, and counts."""
+"""The caches of one process. Each has a bound, and drops its least recently used entries."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A faster ``copy.deepcopy`` for options and pillar data, which are mostly plain dicts and lists."""
+"""A faster ``copy.deepcopy`` for options and pillar data, which are mostly dicts and lists."""
 
 from __future__ import annotations
 

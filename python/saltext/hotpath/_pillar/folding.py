@@ -1,9 +1,9 @@
 """Finds out how a template's compiled code depends on its environment's filters and tests.
 
 Jinja *folds* constants: it calls a filter or a test while compiling if all the arguments are
-constants, and writes the result into the code. Such code can be reused only if the function is known
-to be pure. We watch for those calls, and do not prevent them: a folded ``random_hash`` has one value
-in every pass of a loop, and templates rely on that.
+constants, and writes the result into the code. Such code can be reused only if the function is
+known to be pure. We watch for those calls, and do not prevent them: a folded ``random_hash`` has
+one value in every pass of a loop, and templates rely on that.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Observation:
         self._stop()
 
     def give_up(self) -> None:
-        """Mark the code as not reusable. Unknown code is about to run, so it gets the real tables."""
+        """Mark the code as not reusable, and give the function that is called the real tables."""
         self.is_reusable = False
         self._stop()
 
@@ -103,7 +103,10 @@ class _Table:
         return _Impure(self._observation, function)
 
     def get(self, name: str, default: object = None) -> Any:
-        return self[name] if name in self else default
+        try:
+            return self[name]
+        except KeyError:
+            return default
 
 
 class _Impure:

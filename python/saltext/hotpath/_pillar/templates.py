@@ -47,11 +47,11 @@ class _Entry(NamedTuple):
 _cache: Cache[_Entry] = Cache("templates", 64 * MIB)
 
 
-class SandboxedEnvironment(jinja2.sandbox.SandboxedEnvironment):
+class SandboxedEnvironment(jinja2.sandbox.SandboxedEnvironment):  # type: ignore[misc]
     """Jinja's class of that name, which Salt's errors may quote, with a cache in `compile`."""
 
-    @jinja2.utils.internalcode
-    def compile(  # type: ignore[override]
+    @jinja2.utils.internalcode  # type: ignore[untyped-decorator]
+    def compile(
         self,
         source: Any,
         name: str | None = None,

@@ -19,7 +19,12 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock_render)
     def render_pillar(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_served = scope.is_active() and self.merge_strategy in merging.STRATEGIES
+        is_served = (
+            scope.is_active()
+            and self.merge_strategy in merging.STRATEGIES
+            # An override could hand `render_pillar` other data than we have seen.
+            and type(self).render_pstate is render_pstate
+        )
         token = merging.current.set(merging.Merges() if is_served else None)
         try:
             return stock_render(self, *args, **kwargs)

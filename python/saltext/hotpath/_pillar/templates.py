@@ -109,7 +109,7 @@ def _key(environment: Any, source: object, name: object, filename: object) -> Ha
 
 
 def _is_from_file(source: str, path: object) -> bool:
-    """Return whether `source` is the text of the file `path`, less any line that Salt has removed.
+    """Return whether `source` is the text of the file `path`, less any ``#jinja2:`` header.
 
     Otherwise it may be one minion's data: the output of another renderer, such as ``gpg``.
     """
@@ -117,6 +117,7 @@ def _is_from_file(source: str, path: object) -> bool:
         return False
     try:
         with open(path, encoding="utf-8") as file:
-            return set(source.splitlines()) <= set(file.read().splitlines())
+            lines = file.read().splitlines()
     except (OSError, ValueError):
         return False
+    return source.splitlines() in (lines, lines[1:], lines[:1] + lines[2:])

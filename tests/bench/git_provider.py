@@ -52,8 +52,8 @@ TARGETS = {
     UPDATE: 6,
     IDLE: 20,
     PILLAR: 1,
-    BIG_PILLAR: None,
-    PUSHED: None,
+    BIG_PILLAR: 1,
+    PUSHED: 1,
 }
 SERVED = 500
 ROUNDS = 5

@@ -29,6 +29,7 @@ HOOKS = package(
     *("git_commit_saltenv", "git_file_client", "git_locks"),
     *("git_grains_sync", "git_pillar_errors", "git_provider", "git_runners"),
     *("monitoring_beacon_config", "monitoring_daemons", "monitoring_git_fetches"),
+    "pillar_file_list",
 )
 ALWAYS = {
     *("config", "_files", "_log_once"),

@@ -29,7 +29,9 @@ def test_an_unknown_part_logs_one_error_and_the_rest_runs(stock_master, scratch)
     assert (parts["git_locks"]["state"], parts["git_locks"]["serving"]) == ("off", False)
     (error,) = [line for line in minion.log().splitlines() if "bacons" in line]
     assert "ERROR" in error
-    assert "beacons, git_locks, git_provider, request_client, request_broker, codec" in error
+    assert (
+        "beacons, git_locks, git_provider, request_client, request_broker, codec, pillar" in error
+    )
 
 
 def test_our_fast_version_lookup_agrees_with_importlib():
@@ -109,7 +111,7 @@ GITFS = {"fileserver_backend": ["gitfs"], "gitfs_remotes": ["file:///nowhere"]}
 PILLAR = {"ext_pillar": [{"git": ["master file:///nowhere"]}], "git_pillar_provider": "pygit2"}
 NO_GIT = {"git_locks": "no git remote", "git_provider": "no git remote"}
 NO_MINION = {"beacons": "this is a master"}
-NO_MASTER = {"request_broker": "this is a minion"}
+NO_MASTER = dict.fromkeys(("request_broker", "pillar", "events"), "this is a minion")
 
 
 @pytest.mark.parametrize(
@@ -165,4 +167,4 @@ def test_a_master_on_unreviewed_salt_decides_once_for_all_its_processes(scratch)
     assert parts["request_broker"]["unreviewed"] == ["salt.crypt.Crypticle.decrypt"]
     assert "GitFS.find_file" in finding["message"]
     serving = {gauge.labels["part"] for gauge in gauges if gauge.value}
-    assert serving == {"git_locks", "request_client", "request_broker", "codec"}
+    assert serving == {"git_locks", "request_client", "request_broker", "codec", "pillar", "events"}

@@ -51,6 +51,8 @@ class Seam:
         return self.replaces, self.replaces_checks, self.relies_on
 
 
+_PILLAR_FILE_LIST = {"salt.fileclient": "PillarClient.file_list"}
+
 SEAMS: tuple[Seam, ...] = (
     Seam(
         "request_broker",
@@ -263,6 +265,73 @@ SEAMS: tuple[Seam, ...] = (
         "request_client_backoff",
         wraps="Minion.eval_master Minion.connect_master",
     ),
+    Seam(
+        "pillar",
+        "salt.pillar",
+        "pillar_compile",
+        wraps="Pillar.__init__ Pillar.compile_pillar",
+        on_minions=False,
+    ),
+    # `pillar_compile` applies the next hooks at the first compile. On 3008 it also adds
+    # ``OptsDict.__bool__``, which has no row because older Salts lack its module.
+    Seam(
+        "pillar",
+        "salt.pillar",
+        None,
+        wraps="Pillar.render_pillar Pillar.render_pstate Pillar.top_matches",
+        relies_on={"salt.pillar": "Pillar.render_pillar"},
+        on_minions=False,
+    ),
+    Seam(
+        "pillar",
+        "salt.loader",
+        None,
+        wraps="matchers",
+        relies_on={"salt.matchers.confirm_top": "*", "salt.matchers.compound_match": "*"},
+        on_minions=False,
+    ),
+    Seam(
+        "pillar",
+        "salt.fileserver",
+        None,
+        wraps="FSChan.__init__ FSChan.__getattr__ FSChan.close",
+        relies_on={"salt.fileserver": "FSChan.__init__"},
+        on_minions=False,
+    ),
+    Seam(
+        "pillar",
+        "salt.utils.dictupdate",
+        None,
+        relies_on={"salt.utils.dictupdate": "merge merge_recurse update"},
+        on_minions=False,
+    ),
+    Seam(
+        "pillar",
+        "salt.loader.lazy",
+        None,
+        wraps="LazyLoader._refresh_file_mapping",
+        relies_on={"salt.loader.lazy": "LazyLoader._refresh_file_mapping"},
+        on_minions=False,
+    ),
+    Seam(
+        "pillar",
+        "salt.utils.entrypoints",
+        None,
+        wraps="iter_entry_points",
+        relies_on={"salt.utils.entrypoints": "iter_entry_points"},
+        on_minions=False,
+    ),
+    Seam(
+        "pillar",
+        "salt.utils.jinja",
+        None,
+        wraps="SerializerExtension.__init__",
+        relies_on={"salt.utils.jinja": "SerializerExtension.*"},
+        on_minions=False,
+    ),
+    # One hook serves both parts.
+    Seam("pillar", "salt.fileclient", None, replaces=_PILLAR_FILE_LIST, on_minions=False),
+    Seam("git_provider", "salt.fileclient", "pillar_file_list", replaces=_PILLAR_FILE_LIST),
     # The package installs `loader_files` itself, since a damaged install needs it too.
     Seam(MONITORING, "salt.loader.lazy", None, wraps="LazyLoader._refresh_file_mapping"),
     Seam(MONITORING, "salt.master", "monitoring_daemons", wraps="Master.start"),

@@ -9,7 +9,15 @@ from typing import Any
 from saltext.hotpath import _git, _monitoring, config
 from saltext.hotpath._core import daemon, parts, procfs
 from saltext.hotpath._git.health import RemoteHealth
-from saltext.hotpath._monitoring import daemon_info, limits, locks, recorder, redaction, remotes
+from saltext.hotpath._monitoring import (
+    daemon_info,
+    limits,
+    locks,
+    pillar_caches,
+    recorder,
+    redaction,
+    remotes,
+)
 from saltext.hotpath._monitoring.daemon_info import DaemonInfo
 
 Status = dict[str, Any]
@@ -48,6 +56,7 @@ def collect(opts: config.Opts, daemons: list[DaemonInfo]) -> Status:
     report.update(_git_sections(main, report["parts"], opts))
     if main.role == "master":
         report["broker"] = _broker(main)
+        report["pillar"] = pillar_caches.describe(main)
     else:
         report["beacons"] = _beacons(main, opts)
     for syndic in syndics:

@@ -14,6 +14,7 @@ from saltext.hotpath._monitoring import (
     daemon_info,
     limits,
     locks,
+    pillar_caches,
     recorder,
     redaction,
     remotes,
@@ -58,6 +59,7 @@ def collect(opts: config.Opts, daemons: list[DaemonInfo]) -> Status:
     report.update(_git_sections(main, report["parts"], opts))
     if main.role == "master":
         report["broker"] = _broker(main)
+        report["pillar"] = pillar_caches.describe(main)
     else:
         report["beacons"] = _beacons(main, opts)
     slow_pillars.add_to(report, main)

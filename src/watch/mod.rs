@@ -18,6 +18,7 @@
 //!
 //! `docs/internals/beacons.md` follows an event from the kernel to the master.
 
+mod details;
 mod engine;
 mod job_file;
 mod mask;
@@ -30,6 +31,7 @@ mod tree;
 mod watcher;
 mod worker;
 
+pub use details::Details;
 pub use queue::backlog::{ByteBudget, Report};
 pub use rule::{Options, Rule, RuleError};
 pub use watcher::Watcher;

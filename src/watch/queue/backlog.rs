@@ -5,7 +5,7 @@
 //! are *deferred*: they keep their position in the queue as a packed list of names, and the engine
 //! pauses its repair until Salt has taken them.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,13 +13,17 @@ use std::sync::Arc;
 use inotify::EventMask;
 
 use super::packed::{EventRef, PackedEvents};
+use super::report::OversizedEvent;
+pub use super::report::{ByteBudget, Report};
+use crate::journal::Mirror;
+use crate::watch::details::Details;
 use crate::watch::mask;
-use crate::watch::text::{escape, leading_directories};
 
 const WRITES: [EventMask; 2] = [EventMask::MODIFY, EventMask::CLOSE_WRITE];
-/// How much of the directory's path stays in the tag of an oversized event.
-const MAX_TRUNCATED_TAG_BYTES: usize = 1024;
+/// The journal's copy of an event is shrunk to this size, so that it fits a batch after a restart.
+const MAX_MIRRORED_BYTES: usize = 127 * 1024;
 
+/// What makes two events equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct QueuedEvent {
     change: EventMask,
@@ -29,7 +33,12 @@ struct QueuedEvent {
 
 #[derive(Debug)]
 enum Item {
-    Event(QueuedEvent),
+    Event {
+        event: QueuedEvent,
+        details: Option<Arc<Details>>,
+        /// The number of the event's copy in the journal.
+        copy: Option<u64>,
+    },
     /// Changes that arrived while the queue was full. Never empty.
     Deferred(Box<PackedEvents>),
 }
@@ -45,67 +54,6 @@ pub enum Origin {
     Repair,
 }
 
-/// An event with the fields that Salt's inotify beacon sends.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Report {
-    pub tag: String,
-    pub path: String,
-    pub change: String,
-}
-
-impl Report {
-    fn of(event: EventRef) -> Self {
-        Self {
-            tag: escape(&**event.watched_path).into_owned(),
-            path: escape(&event.path()).into_owned(),
-            change: mask::describe(event.change),
-        }
-    }
-
-    fn cost(&self, budget: ByteBudget) -> usize {
-        budget.overhead + self.tag.len() + self.path.len() + self.change.len()
-    }
-
-    /// Shrinks an event that is too large for any tick. Returns `None` if the event already fits.
-    fn shrink(&mut self, budget: ByteBudget) -> Option<OversizedEvent> {
-        if self.cost(budget) <= budget.max_event {
-            return None;
-        }
-        let kept =
-            leading_directories(&self.tag, MAX_TRUNCATED_TAG_BYTES.min(budget.max_event / 4));
-        self.tag.truncate(kept.len());
-        let is_lost = self.cost(budget) > budget.max_event;
-        if is_lost {
-            self.path.clone_from(&self.tag);
-            self.change = mask::describe(EventMask::Q_OVERFLOW);
-        }
-        let directory = self.tag.clone();
-        Some(OversizedEvent { directory, is_lost })
-    }
-}
-
-/// An event that was too large for a tick, and was sent with the tag of an ancestor directory.
-#[derive(Debug)]
-pub struct OversizedEvent {
-    /// The directory that the shortened tag names.
-    pub directory: String,
-    /// The path alone was too large, so `IN_Q_OVERFLOW` for `directory` was sent instead.
-    pub is_lost: bool,
-}
-
-/// How many bytes of events the caller can take.
-#[derive(Clone, Copy, Debug)]
-pub struct ByteBudget {
-    /// The soft limit: stop once this much has been taken.
-    pub share: usize,
-    /// The hard limit: never take more than this.
-    pub limit: usize,
-    /// The highest `limit` of any call. A larger event would block the queue for ever.
-    pub max_event: usize,
-    /// What each event costs besides the text of its report.
-    pub overhead: usize,
-}
-
 #[derive(Debug, Default)]
 pub struct TakenEvents {
     pub reports: Vec<Report>,
@@ -116,24 +64,33 @@ pub struct TakenEvents {
 #[derive(Debug, Default)]
 pub struct Backlog {
     items: VecDeque<Item>,
+    /// The position of the first item. An item keeps its position while earlier ones leave.
+    first_position: usize,
     /// The number of `Item::Event`s in `items`.
     waiting: usize,
     /// The number of changes in the `Item::Deferred` lists.
     deferred: usize,
-    /// The waiting events into which a later, equal event is merged (the `coalesce` option).
-    coalescing: HashSet<QueuedEvent>,
+    /// The waiting events into which a later, equal event is merged (the `coalesce` option), with
+    /// their positions.
+    coalescing: HashMap<QueuedEvent, usize>,
     /// The waiting write events that a scan inferred. The kernel's own event for the same write is
     /// a duplicate.
-    inferred: HashSet<QueuedEvent>,
+    inferred: HashMap<QueuedEvent, usize>,
     /// How many changes at the front of the queue Salt may take. The rest wait for the beacon's
     /// interval.
     due: usize,
     bound: usize,
+    mirror: Option<Mirror>,
 }
 
 impl Backlog {
     pub fn set_bound(&mut self, bound: usize) {
         self.bound = bound;
+    }
+
+    /// Copies each event that is queued from now on to the journal.
+    pub fn set_mirror(&mut self, mirror: Mirror) {
+        self.mirror = Some(mirror);
     }
 
     /// Queues `new`, or merges it into an equal event. Returns false if the queue was full and
@@ -144,19 +101,19 @@ impl Backlog {
             name: new.name.into(),
             watched_path: Arc::clone(new.watched_path),
         };
-        // inotify merges an event into an equal one just before it, but only while that one is
-        // unread. We read promptly, so the same merge is repeated here.
-        let repeats = matches!(self.items.back(), Some(Item::Event(last)) if *last == event);
         let is_move = event
             .change
             .intersects(EventMask::MOVED_FROM | EventMask::MOVED_TO);
         let coalesces = (new.coalesces || origin == Origin::Repair) && !is_move;
-        if (!self.inferred.is_empty() && self.is_duplicate_of_inferred(&event))
-            || repeats
-            || (coalesces && self.coalescing.contains(&event))
+        if let Some(position) = self.find_equal(&event, coalesces)
+            && self.merge(position, new)
         {
             return true;
         }
+        let copy = self
+            .mirror
+            .as_ref()
+            .map(|mirror| mirror.push(&copy_of(new)));
         // Scans leave half of the queue to kernel events. Otherwise every large scan would end in
         // an overflow.
         let room = match origin {
@@ -167,14 +124,56 @@ impl Backlog {
             self.defer(new);
             return false;
         }
+        let position = self.first_position + self.items.len();
         if coalesces {
-            self.coalescing.insert(event.clone());
+            self.coalescing.insert(event.clone(), position);
         }
         if origin != Origin::Kernel && WRITES.contains(&event.change) {
-            self.inferred.insert(event.clone());
+            self.inferred.insert(event.clone(), position);
         }
-        self.items.push_back(Item::Event(event));
+        self.items.push_back(Item::Event {
+            event,
+            details: new.details.cloned(),
+            copy,
+        });
         self.waiting += 1;
+        true
+    }
+
+    /// The position of the waiting event that `event` may be merged into.
+    fn find_equal(&mut self, event: &QueuedEvent, coalesces: bool) -> Option<usize> {
+        if !self.inferred.is_empty()
+            && let Some(position) = self.take_inferred(event)
+        {
+            return Some(position);
+        }
+        // inotify merges an event into an equal one just before it, but only while that one is
+        // unread. We read promptly, so the same merge is repeated here.
+        if matches!(self.items.back(), Some(Item::Event { event: last, .. }) if last == event) {
+            return Some(self.first_position + self.items.len() - 1);
+        }
+        coalesces.then(|| self.coalescing.get(event).copied())?
+    }
+
+    /// Gives the event at `position` the details of `new`, which are more recent. Returns false if
+    /// the details show that the two are different changes.
+    fn merge(&mut self, position: usize, new: EventRef) -> bool {
+        let Item::Event { details, copy, .. } = &mut self.items[position - self.first_position]
+        else {
+            return false;
+        };
+        let both = [details.as_ref(), new.details];
+        let [was_offline, is_offline] = both.map(|one| one.is_some_and(|one| one.is_offline));
+        let is_rename = both.iter().flatten().any(|one| one.moved_from.is_some());
+        if is_rename || was_offline != is_offline {
+            return false;
+        }
+        if new.details.is_some() {
+            *details = new.details.cloned();
+            if let (Some(mirror), Some(copy)) = (&self.mirror, *copy) {
+                mirror.replace(copy, &copy_of(new));
+            }
+        }
         true
     }
 
@@ -188,8 +187,9 @@ impl Backlog {
         }
     }
 
-    /// Whether a scan has already queued this write. Each inferred write absorbs one duplicate.
-    fn is_duplicate_of_inferred(&mut self, event: &QueuedEvent) -> bool {
+    /// The position at which a scan has already queued this write. Each inferred write absorbs one
+    /// duplicate.
+    fn take_inferred(&mut self, event: &QueuedEvent) -> Option<usize> {
         if event
             .change
             .intersects(mask::NAME_CHANGES | EventMask::IGNORED)
@@ -246,11 +246,12 @@ impl Backlog {
 
     fn front(&self) -> EventRef<'_> {
         match &self.items[0] {
-            Item::Event(event) => EventRef {
+            Item::Event { event, details, .. } => EventRef {
                 change: event.change,
                 name: &event.name,
                 watched_path: &event.watched_path,
                 coalesces: false,
+                details: details.as_ref(),
             },
             Item::Deferred(list) => list.iter().next().expect("a deferred list is never empty"),
         }
@@ -258,17 +259,20 @@ impl Backlog {
 
     fn pop(&mut self) {
         match self.items.pop_front().expect("due events are waiting") {
-            Item::Event(event) => {
+            Item::Event { event, .. } => {
                 for set in [&mut self.coalescing, &mut self.inferred] {
                     if !set.is_empty() {
                         set.remove(&event);
                     }
                 }
                 self.waiting -= 1;
+                self.first_position += 1;
             }
             Item::Deferred(mut list) => {
                 list.pop();
-                if !list.is_empty() {
+                if list.is_empty() {
+                    self.first_position += 1;
+                } else {
                     self.items.push_front(Item::Deferred(list));
                 }
                 self.deferred -= 1;
@@ -284,19 +288,20 @@ impl Backlog {
     }
 }
 
-#[cfg(test)]
-impl ByteBudget {
-    pub const ALL: Self = Self {
-        share: usize::MAX,
-        limit: usize::MAX,
-        max_event: usize::MAX,
-        overhead: 0,
-    };
+/// The journal's copy of `event`.
+fn copy_of(event: EventRef) -> Vec<u8> {
+    let mut report = Report::of(event);
+    report.shrink(ByteBudget {
+        max_event: MAX_MIRRORED_BYTES,
+        ..ByteBudget::ALL
+    });
+    report.encode()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::journal::Journal;
 
     const ALL: ByteBudget = ByteBudget::ALL;
 
@@ -316,6 +321,7 @@ mod tests {
                 name: OsStr::new(&name),
                 watched_path: &Path::new("/").into(),
                 coalesces: coalesce,
+                details: None,
             };
             backlog.push(event, Origin::Kernel);
         }
@@ -330,6 +336,50 @@ mod tests {
     fn equal_neighbours_merge_and_coalescing_merges_the_rest() {
         assert_eq!(take(&mut filled("aabab", false), ALL), "abab");
         assert_eq!(take(&mut filled("aabab", true), ALL), "ab");
+    }
+
+    #[test]
+    fn a_merged_event_and_its_copy_have_the_latest_details() {
+        let folder = tempfile::tempdir().unwrap();
+        let journal = Journal::open(folder.path().into()).unwrap();
+        let mut backlog = filled("z", true);
+        take(&mut backlog, ALL);
+        backlog.set_mirror(journal.mirror("files", 1000));
+        let changes = [
+            ("a", 1.0, false),
+            ("b", 2.0, false),
+            ("a", 3.0, false),
+            ("a", 4.0, true),
+        ];
+        for (name, time, is_offline) in changes {
+            let details = Details {
+                time: Some(time),
+                is_offline,
+                ..Details::default()
+            };
+            let event = EventRef {
+                change: EventMask::MODIFY,
+                name: OsStr::new(name),
+                watched_path: &Path::new("/").into(),
+                coalesces: true,
+                details: Some(&Arc::new(details)),
+            };
+            backlog.push(event, Origin::Kernel);
+        }
+        backlog.mark_due();
+        let reports = backlog.take(ALL).reports;
+        let time = |report: &Report| report.details.as_ref().unwrap().time;
+        assert!(reports.iter().map(time).eq([3.0, 2.0, 4.0].map(Some)));
+
+        journal.close();
+        let journal = Journal::open(folder.path().into()).unwrap();
+        let (copies, _) = journal.contents().take("files", 1000, 1000, 0);
+        assert!(
+            copies
+                .iter()
+                .map(|copy| Report::decode(copy).unwrap())
+                .eq(reports)
+        );
     }
 
     #[test]

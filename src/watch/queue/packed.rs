@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use inotify::EventMask;
 
+use crate::watch::details::Details;
+
 /// A change to `name` in the directory `watched_path`, or to `watched_path` itself if `name` is
 /// empty.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +19,7 @@ pub struct EventRef<'a> {
     pub watched_path: &'a Arc<Path>,
     /// Whether to merge this event into an equal one that is still waiting.
     pub coalesces: bool,
+    pub details: Option<&'a Arc<Details>>,
 }
 
 impl EventRef<'_> {
@@ -35,7 +38,16 @@ struct Header {
     name_len: u16,
     /// The event's `watched_path` differs from that of the previous event.
     starts_new_path: bool,
-    coalesces: bool,
+    flags: u8,
+}
+
+impl Header {
+    const COALESCES: u8 = 1;
+    const HAS_DETAILS: u8 = 2;
+
+    fn has(self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
 }
 
 #[derive(Debug, Default)]
@@ -47,6 +59,8 @@ pub struct PackedEvents {
     names: Vec<u8>,
     /// The offset in `names` of the first event's name.
     names_start: usize,
+    /// One for each event that has details.
+    details: VecDeque<Arc<Details>>,
 }
 
 impl PackedEvents {
@@ -67,6 +81,7 @@ impl PackedEvents {
             self.watched_paths.push_back(Arc::clone(event.watched_path));
         }
         self.names.extend_from_slice(event.name.as_bytes());
+        self.details.extend(event.details.cloned());
         self.headers.push_back(Header {
             change: event.change,
             name_len: event
@@ -75,12 +90,14 @@ impl PackedEvents {
                 .try_into()
                 .expect("no file system has names of 64 KiB"),
             starts_new_path,
-            coalesces: event.coalesces,
+            flags: (u8::from(event.coalesces) * Header::COALESCES)
+                | (u8::from(event.details.is_some()) * Header::HAS_DETAILS),
         });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = EventRef<'_>> {
         let (mut names, mut watched_path) = (&self.names[self.names_start..], 0);
+        let mut details = self.details.iter();
         self.headers.iter().enumerate().map(move |(index, header)| {
             let name;
             (name, names) = names.split_at(header.name_len.into());
@@ -89,7 +106,11 @@ impl PackedEvents {
                 change: header.change,
                 name: OsStr::from_bytes(name),
                 watched_path: &self.watched_paths[watched_path],
-                coalesces: header.coalesces,
+                coalesces: header.has(Header::COALESCES),
+                details: header
+                    .has(Header::HAS_DETAILS)
+                    .then(|| details.next())
+                    .flatten(),
             }
         })
     }
@@ -97,6 +118,9 @@ impl PackedEvents {
     pub fn pop(&mut self) {
         if let Some(header) = self.headers.pop_front() {
             self.names_start += usize::from(header.name_len);
+            if header.has(Header::HAS_DETAILS) {
+                self.details.pop_front();
+            }
             if self.headers.front().is_none_or(|next| next.starts_new_path) {
                 self.watched_paths.pop_front();
             }
@@ -111,6 +135,7 @@ impl PackedEvents {
         self.headers.clear();
         self.watched_paths.clear();
         self.names.clear();
+        self.details.clear();
         self.names_start = 0;
     }
 }

@@ -6,10 +6,10 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from saltext.hotpath._beacons import common_settings
+from saltext.hotpath._beacons import common_settings, journal
 from saltext.hotpath.config import Opts
 
-Event = dict[str, Any]
+Event = journal.Event
 Settings = Mapping[str, Any]
 
 
@@ -44,13 +44,17 @@ class Beacon(abc.ABC):
     """One configured beacon.
 
     In each tick the registry calls `configure`, then `on_due` if the beacon's interval has passed,
-    then `end_tick`, and then `take` if the master is ready for more events.
+    then `end_tick`, and then `take` if the master is ready for more events. A beacon either pushes
+    its events to its `queue`, or has the queue mirror them and returns them from `take`.
     """
 
     #: The name of the stock beacon that this class replaces.
     kind: ClassVar[str]
     #: Whether the beacon resumes with its old state if it leaves the config and comes back.
     keeps_state_when_removed: ClassVar[bool] = False
+
+    #: The registry sets this before the first `configure`.
+    queue: journal.EventQueue
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -81,9 +85,9 @@ class Beacon(abc.ABC):
     def on_due(self, functions: Mapping[str, Any]) -> None:
         """Handle Salt's request for events. `functions` are Salt's execution modules."""
 
-    @abc.abstractmethod
     def take(self, budget: ByteBudget) -> tuple[list[Event], int]:
         """Remove the oldest due events that fit `budget`. Return them and their cost in bytes."""
+        return [], 0
 
     @abc.abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -92,8 +96,20 @@ class Beacon(abc.ABC):
     def on_skipped_for_state_run(self) -> None:  # noqa: B027
         """Note that the beacon was due, but Salt skipped it because of a state run."""
 
+    def begin_end_tick(self) -> None:  # noqa: B027
+        """Start the work that `end_tick` waits for, so that all beacons do it side by side."""
+
     def end_tick(self) -> None:  # noqa: B027
         """Finish a tick, after Salt has called or skipped the beacon."""
 
+    def begin_stop(self) -> None:
+        """Start to queue every change so far, since the minion is stopping."""
+        self.begin_end_tick()
+
+    def finish_stop(self, seconds: float) -> None:
+        """Wait up to `seconds` for what `begin_stop` started, and release the beacon's resources."""
+        self.end_tick()
+        self.close()
+
     def close(self) -> None:  # noqa: B027
-        """Release the beacon's resources."""
+        """Release the beacon's resources, since it has left the config."""

@@ -1,18 +1,18 @@
-"""The registry of a minion's running beacons, which also divides each batch of events among them.
+"""The registry of a minion's running beacons, and of the way that their events take to a master.
 
-The registry outlives Salt's beacon loader, so a refresh loses no watch and no event.
+The registry outlives Salt's beacon loader, so a refresh loses no watch and no event. Its journal
+outlives the process.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import salt.payload
-
+from saltext.hotpath._beacons import journal
 from saltext.hotpath._beacons.base import (
     Beacon,
     ByteBudget,
@@ -21,9 +21,19 @@ from saltext.hotpath._beacons.base import (
     Settings,
     merged,
 )
-from saltext.hotpath._beacons.delivery import MAX_BATCH_BYTES, DeliveryTracker, EventBatch
+from saltext.hotpath._beacons.batches import Batcher
+from saltext.hotpath._beacons.delivery import (
+    MAX_BATCH_BYTES,
+    MAX_EVENT_BYTES,
+    DeliveryTracker,
+    EventBatch,
+)
+from saltext.hotpath._beacons.journal import FOREIGN, EventQueue, Journal
 from saltext.hotpath._core import daemon, log_once
-from saltext.hotpath.config import Opts
+from saltext.hotpath.config import BEACON_BACKLOG, Opts
+
+#: In seconds. A stop waits this long for all beacons together to queue their last changes.
+_STOP_TIMEOUT = 5
 
 
 class BeaconConfig:
@@ -42,35 +52,45 @@ class BeaconConfig:
 class RunningBeacon:
     """A beacon in the registry, with the registry's own data about it."""
 
-    def __init__(self, beacon: Beacon, module: str) -> None:
+    def __init__(self, beacon: Beacon) -> None:
         self.beacon = beacon
-        self.module = module
         self.is_enabled = True
         #: Salt's count of ticks towards the interval. Older Salts lose it in a refresh.
         self.interval_count: int | None = None
-        self.events_sent = 0
+        #: What the beacon has raised in this tick.
+        self.error: str | None = None
 
     def describe(self) -> dict[str, Any]:
-        common = {
-            "module": self.module,
-            "enabled": self.is_enabled,
-            "events_sent": self.events_sent,
-        }
-        return {**common, **self.beacon.describe()}
+        queue, own = self.beacon.queue, self.beacon.describe()
+        status = {**_describe(queue), "enabled": self.is_enabled, **own}
+        if queue.kind == "inotify":
+            # The events from before a restart wait in the queue, and the newer ones in the watcher.
+            status["backlog"] += queue.waiting
+        return {**status, "error": self.error or own.get("error")}
 
 
 class BeaconRegistry:
-    """Our beacons in one minion, by name."""
+    """Our beacons in one minion, by name, and the events of all its beacons."""
 
-    def __init__(self, minion_id: str) -> None:
-        self.minion_id = minion_id
+    def __init__(self, opts: Opts, *, is_durable: bool) -> None:
+        self.minion_id = str(opts.get("id"))
         self.running: dict[str, RunningBeacon] = {}
-        self.delivery = DeliveryTracker()
+        self.journal = Journal(self.minion_id, journal.folder(opts) if is_durable else None)
+        self._batcher = Batcher(self._take_from_beacon)
+        self.delivery = DeliveryTracker(self._batcher.confirm)
         self.ticks = 0
         #: Salt is closing its beacons only to load them again.
         self.is_refreshing = False
-        self._batches = 0
+        #: Whether the events of stock and custom beacons also wait for a master.
+        self.keeps_foreign_events = False
+        #: Called when the minion stops, before the journal is closed.
+        self.on_stop: list[Callable[[], None]] = []
+        self._foreign_limit = int(BEACON_BACKLOG.read(opts))
         self._is_in_tick = False
+        self._tick_began = 0.0
+        self._configured: Mapping[str, BeaconConfig] = {}
+        #: The running beacons, by their queues.
+        self._owners: dict[EventQueue, RunningBeacon] = {}
         #: Beacons that left the config and keep their state, by class and name.
         self._removed: dict[tuple[type[Beacon], str], Beacon] = {}
         self._published: dict[str, Any] = {}
@@ -82,21 +102,33 @@ class BeaconRegistry:
         Inside the ``with`` block, Salt calls the beacons that are due.
         """
         self.ticks += 1
+        self._configured = configured
         for name, entry in list(self.running.items()):
+            entry.error = None
             if name not in configured or type(entry.beacon) is not configured[name].kind:
                 self.drop(name)
         for name, config in configured.items():
             # Salt logs an invalid config. Until it is fixed, the last valid one stays in force.
-            with _logging_errors(name), contextlib.suppress(InvalidConfigError):
+            try:
                 self._configure(name, config, opts)
-        self._is_in_tick = True
+            except InvalidConfigError:
+                pass
+            except Exception as error:
+                self._note_error(name, error)
+        self._is_in_tick, self._tick_began = True, time.monotonic()
         try:
             yield
         finally:
             self._is_in_tick = False
+        self._for_each(lambda beacon: beacon.begin_end_tick())
+        self._for_each(lambda beacon: beacon.end_tick())
+
+    def _for_each(self, action: Callable[[Beacon], None]) -> None:
         for name, entry in self.running.items():
-            with _logging_errors(name):
-                entry.beacon.end_tick()
+            try:
+                action(entry.beacon)
+            except Exception as error:
+                self._note_error(name, error)
 
     def _configure(self, name: str, config: BeaconConfig, opts: Opts) -> None:
         """Apply `config` to the beacon `name`, and start the beacon first if need be."""
@@ -105,53 +137,99 @@ class BeaconRegistry:
                 return
             config.kind.parse(config.settings)
             beacon = self._removed.pop((config.kind, name), None) or config.kind(name)
-            self.running[name] = RunningBeacon(beacon, config.module)
+            beacon.queue = self.journal.queue(beacon.kind, name)
+            self.running[name] = self._owners[beacon.queue] = RunningBeacon(beacon)
         entry = self.running[name]
-        entry.module, entry.is_enabled = config.module, config.is_enabled
+        entry.beacon.queue.module, entry.is_enabled = config.module, config.is_enabled
         entry.beacon.configure(config.settings, opts)
 
     def drop(self, name: str) -> None:
         if name not in self.running:
             return
         beacon = self.running.pop(name).beacon
+        del self._owners[beacon.queue]
         if beacon.keeps_state_when_removed:
             self._removed[type(beacon), name] = beacon
-        with _logging_errors(name):
+        try:
             beacon.close()
+        except Exception as error:
+            self._note_error(name, error)
+        if not beacon.keeps_state_when_removed:
+            beacon.queue.end_mirror()
 
-    def drop_all(self) -> None:
-        for name in list(self.running):
-            self.drop(name)
+    def is_busy(self) -> bool:
+        """Return whether a stop should wait a moment, for a tick's end or for a master's reply."""
+        is_ticking = self._is_in_tick and time.monotonic() - self._tick_began < _STOP_TIMEOUT
+        return is_ticking or self.delivery.expects_reply_soon()
 
-    def collect(self) -> list[Event]:
-        """Return this tick's events, ready for Salt's event bus."""
-        return self.delivery.next_batch(self._fill_batch)
+    def stop(self) -> None:
+        """Queue every change so far, and save the journal, since the minion is stopping."""
+        deadline = time.monotonic() + _STOP_TIMEOUT
+        try:
+            self._for_each(lambda beacon: beacon.begin_stop())
+            self._for_each(lambda beacon: beacon.finish_stop(max(deadline - time.monotonic(), 0)))
+            for callback in self.on_stop:
+                callback()
+        finally:
+            self.journal.close()
+
+    def _note_error(self, name: str, error: Exception) -> None:
+        """Log one beacon's exception, which must not cost the other beacons their tick."""
+        log_once.error(f"The beacon {name!r} failed and will be tried again: {error!r}")
+        if name in self.running:
+            self.running[name].error = repr(error)
+
+    def collect(self, foreign: Sequence[Event] = ()) -> list[Event]:
+        """Return this tick's events, ready for Salt's event bus.
+
+        `foreign` are those that stock and custom beacons have returned in this tick.
+        """
+        if self.keeps_foreign_events:
+            for event in foreign:
+                self._keep(event)
+            foreign = ()
+        self.journal.commit()
+        return [*foreign, *self.delivery.next_batch(self._fill_batch)]
+
+    def _keep(self, event: Event) -> None:
+        queue = self._foreign_queue(event["tag"].removeprefix(f"salt/beacon/{self.minion_id}/"))
+        queue.module = event.get("beacon_name", queue.module)
+        try:
+            if not queue.push(event, MAX_EVENT_BYTES):
+                queue.count_loss("drops an event that is too large for the minion's event bus")
+        except Exception as error:
+            queue.count_loss(f"drops an event that Salt cannot serialize: {type(error).__name__}")
+
+    def _foreign_queue(self, name: object) -> EventQueue:
+        """Return the queue of a beacon, by its name or by the end of a tag that starts with it."""
+        queue = self.journal.queue(FOREIGN, str(name).partition("/")[0])
+        queue.limit = self._foreign_limit
+        return queue
+
+    def has_room(self, name: object) -> bool:
+        """Return whether the queue of a stock or custom beacon is less than half full."""
+        return self._foreign_queue(name).is_half_empty()
 
     def _fill_batch(self, batch_limit: int) -> EventBatch:
-        """Give each beacon an equal share of the batch, and unused bytes to those that want more.
+        queues = [queue for queue, entry in self._owners.items() if entry.is_enabled]
+        queues += filter(self._is_unowned_and_due, self.journal.backlogged())
+        batch = self._batcher.fill(queues, batch_limit)
+        if batch.events and self.delivery.has_master:
+            self.journal.native.wait_for_confirmations()
+        return batch
 
-        This is max-min fair sharing.
-        """
-        entries = [entry for entry in self.running.values() if entry.is_enabled]
-        # Rotate the order. Only the first beacon is sure to have room for a very large event.
-        self._batches += 1
-        first = self._batches % max(len(entries), 1)
-        entries = entries[first:] + entries[:first]
-        batch, size = [], 0
-        while entries and size < batch_limit:
-            share, wanting_more = max((batch_limit - size) // len(entries), 1), []
-            for entry in entries:
-                name, module = entry.beacon.name, entry.module
-                overhead = _overhead(self.minion_id, name, module)
-                budget = ByteBudget(share, MAX_BATCH_BYTES - size, MAX_BATCH_BYTES, overhead)
-                with _logging_errors(name):
-                    events, cost = entry.beacon.take(budget)
-                    batch += _as_salt_events(events, self.minion_id, name, module)
-                    entry.events_sent += len(events)
-                    size += cost
-                    wanting_more += [entry] if cost >= share else []
-            entries = wanting_more
-        return EventBatch(batch, size)
+    def _is_unowned_and_due(self, queue: EventQueue) -> bool:
+        """Return whether `queue` is not that of a running beacon, nor of a disabled one of ours."""
+        config = None if queue.kind == FOREIGN else self._configured.get(queue.name)
+        return queue not in self._owners and (config is None or config.is_enabled)
+
+    def _take_from_beacon(self, queue: EventQueue, budget: ByteBudget) -> tuple[list[Event], int]:
+        if entry := self._owners.get(queue):
+            try:
+                return entry.beacon.take(budget)
+            except Exception as error:
+                self._note_error(entry.beacon.name, error)
+        return [], 0
 
     def call(
         self, kind: type[Beacon], config: list[Any], opts: Opts, functions: Mapping[str, Any]
@@ -175,8 +253,10 @@ class BeaconRegistry:
         beacon.on_due(functions)
         beacon.end_tick()
         share = MAX_BATCH_BYTES // len(self.running)
-        overhead = _overhead(self.minion_id, name, module)
-        return beacon.take(ByteBudget(share, share, share, overhead))[0]
+        events, _ = self._batcher.take(beacon.queue, share, share)
+        beacon.queue.confirm(len(events))
+        self.journal.commit()
+        return events
 
     def close(self, kind: type[Beacon], config: list[Any]) -> None:
         """Implement a beacon module's ``close()``.
@@ -192,7 +272,12 @@ class BeaconRegistry:
 
     def publish(self, opts: Opts) -> None:
         """Write the beacons' status for ``hotpath.status``, if it has changed."""
-        beacons = {str(name): entry.describe() for name, entry in self.running.items()}
+        beacons = {
+            queue.name: {**_describe(queue), "enabled": True, **queue.describe()}
+            for queue in self.journal.queues()
+            if queue not in self._owners and (queue.waiting or queue.overflows)
+        }
+        beacons.update((str(name), entry.describe()) for name, entry in self.running.items())
         if daemon.current and beacons != self._published:
             self._published = beacons
             daemon.current.publish(daemon.beacons_record(opts), {"beacons": beacons})
@@ -202,36 +287,28 @@ _registries: dict[str, BeaconRegistry] = {}
 os.register_at_fork(after_in_child=_registries.clear)
 
 
-def for_minion(opts: Opts) -> BeaconRegistry:
-    """Return the registry of the minion that has `opts`. One proxy process can hold many."""
+def for_minion(opts: Opts, *, is_durable: bool = False) -> BeaconRegistry:
+    """Return the registry of the minion that has `opts`. One proxy process can hold many.
+
+    Its journal is on disk in a daemon's own process or with `is_durable`, and so not in a job or in
+    ``salt-call``.
+    """
     minion_id = str(opts.get("id"))
     if minion_id not in _registries:
-        _registries[minion_id] = BeaconRegistry(minion_id)
+        is_daemon = daemon.current is not None and daemon.current.pid == os.getpid()
+        _registries[minion_id] = BeaconRegistry(opts, is_durable=is_durable or is_daemon)
     return _registries[minion_id]
 
 
-@contextlib.contextmanager
-def _logging_errors(name: str) -> Iterator[None]:
-    """Log and suppress one beacon's exception, so that the other beacons still get their tick."""
-    try:
-        yield
-    except Exception as error:
-        log_once.error(f"The beacon {name!r} failed and will be tried again: {error!r}")
+def existing() -> list[BeaconRegistry]:
+    return list(_registries.values())
 
 
-def _as_salt_events(events: list[Event], minion_id: str, name: str, module: str) -> list[Event]:
-    """Wrap and tag `events` as Salt does with those that ``beacon()`` returns."""
-    prefix = f"salt/beacon/{minion_id}/{name}/"
-    for event in events:
-        event.setdefault("id", minion_id)
-    return [
-        {"tag": prefix + event.pop("tag"), "data": event, "beacon_name": module} for event in events
-    ]
+def stop_all() -> None:
+    """Stop every registry of this process. `for_minion` then starts from the journals again."""
+    while _registries:
+        _registries.popitem()[1].stop()
 
 
-@functools.lru_cache(maxsize=256)
-def _overhead(minion_id: str, name: str, module: str) -> int:
-    """Return how many bytes an event takes besides the text of its tag, path and change."""
-    (empty,) = _as_salt_events([{"tag": "", "path": "", "change": ""}], minion_id, name, module)
-    # A long string's msgpack header is two bytes longer, for both the tag and the path.
-    return len(salt.payload.dumps(empty)) + 2 * 2
+def _describe(queue: EventQueue) -> dict[str, Any]:
+    return {"module": queue.module, "events_sent": queue.events_sent}

@@ -5,21 +5,21 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections import deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import salt.payload
+from typing import Any, NamedTuple, Union
 
 from saltext.hotpath import config
-from saltext.hotpath._beacons.base import Beacon, ByteBudget, Event, InvalidConfigError, Settings
-from saltext.hotpath._core import log_once
+from saltext.hotpath._beacons.base import Beacon, Event, InvalidConfigError, Settings
+from saltext.hotpath._beacons.delivery import MAX_BATCH_BYTES
 
 log = logging.getLogger(__name__)
 
 _MAX_DELAY = 10**9
 #: How many events may wait for the master, besides one for each service.
 MAX_BACKLOG = 10_000
+
+#: Whether a service runs, or for a wildcard, whether each match does.
+Running = Union[bool, dict[str, bool]]
 
 
 class ServiceConfig(NamedTuple):
@@ -46,14 +46,13 @@ class ServiceBeacon(Beacon):
         super().__init__(name)
         self._tracker = ServiceTracker()
         self._services: list[ServiceConfig] = []
-        self._failing: set[str] = set()
-        self._waiting: deque[Event] = deque()
-        #: The newest waiting event of each service, to drop repeats of an unchanged status.
-        self._latest: dict[str, Event] = {}
-        #: The unsent fragments of an event that was too large for one tick.
-        self._fragments: deque[Event] = deque()
-        self._overflows = 0
-        self._last_overflow: float | None = None
+        #: The error of each service whose status cannot be had.
+        self._failing: dict[str, str] = {}
+        #: Each service's last status, and whether no event has told of it. This outlives a restart.
+        self._last: dict[str, tuple[Running, bool]] = {}
+        #: The newest event of each service and its number, to drop repeats of an unchanged status.
+        self._latest: dict[str, tuple[int, Event]] = {}
+        self._pushed = 0
 
     @staticmethod
     def parse(settings: Settings) -> list[ServiceConfig]:
@@ -68,7 +67,17 @@ class ServiceBeacon(Beacon):
         ]
 
     def configure(self, settings: Settings, opts: config.Opts) -> None:
-        self._services = self.parse(settings)
+        services = self.parse(settings)
+        if services != self._services:
+            known = {**(self.queue.journal.recall(self._state_key) or {}), **self._last}
+            names = [service.name for service in services]
+            self._last = {name: known[name] for name in names if name in known}
+            self._failing = {name: self._failing[name] for name in names if name in self._failing}
+            self._services, self.queue.limit = services, MAX_BACKLOG + len(services)
+
+    @property
+    def _state_key(self) -> str:
+        return f"services/{self.name}"
 
     def on_due(self, functions: Mapping[str, Any]) -> None:
         for service in self._services:
@@ -78,86 +87,63 @@ class ServiceBeacon(Beacon):
                 if service.name not in self._failing:
                     message = "The beacon %r cannot get the status of %r and keeps trying: %r"
                     log.error(message, self.name, service.name, error)
-                self._failing.add(service.name)
+                self._failing[service.name] = f"service.status of {service.name!r} raised {error!r}"
             else:
-                self._failing.discard(service.name)
+                self._failing.pop(service.name, None)
                 self._observe(service, running)
+        self.queue.journal.remember(self._state_key, self._last)
 
-    def _observe(self, service: ServiceConfig, running: bool | dict[str, bool]) -> None:
-        if self._tracker.observe(
+    def _observe(self, service: ServiceConfig, running: Running) -> None:
+        # Only the tracker's first status can differ from one that was saved before a restart.
+        last, is_unreported = self._last.get(service.name, (running, False))
+        is_unreported = is_unreported or running != last
+        fires = self._tracker.observe(
             service.name,
             running,
             time.monotonic(),
             onchangeonly=service.onchangeonly,
-            emitatstartup=service.emitatstartup,
+            emitatstartup=service.emitatstartup or is_unreported,
             delay=service.delay,
             is_running_state=service.is_running_state,
-        ):
+        )
+        self._last[service.name] = (running, is_unreported and not fires)
+        if fires:
             status = {"running": running}
             if service.uncleanshutdown is not None and not running:
                 status["uncleanshutdown"] = os.path.exists(service.uncleanshutdown)
             event = {service.name: status, "service_name": service.name, "tag": service.name}
-            if service.onchangeonly or event != self._latest.get(service.name):
+            if service.onchangeonly or not self._is_waiting(event):
                 self._push(event)
+                self._latest[service.name] = (self._pushed, event)
+
+    def _is_waiting(self, event: Event) -> bool:
+        """Return whether the newest event of the same service equals `event`, and still waits."""
+        number, latest = self._latest.get(event["service_name"], (0, None))
+        return event == latest and number > self._pushed - self.queue.waiting
 
     def _push(self, event: Event) -> None:
-        if len(self._waiting) >= MAX_BACKLOG + len(self._services):
-            self._count_loss("drops its oldest events: too many wait for the master")
-            self._pop()
-        self._waiting.append(event)
-        self._latest[event["service_name"]] = event
-
-    def _count_loss(self, warning: str) -> None:
-        log_once.warning(f"The beacon {self.name!r} {warning}")
-        self._overflows += 1
-        self._last_overflow = time.time()
-
-    def _pop(self) -> Event:
-        event = self._waiting.popleft()
-        if self._latest.get(event["service_name"]) is event:
-            del self._latest[event["service_name"]]
-        return event
-
-    def take(self, budget: ByteBudget) -> tuple[list[Event], int]:
-        events, spent = [], 0
-        while (self._fragments or self._waiting) and spent < budget.share:
-            event = self._fragments[0] if self._fragments else self._waiting[0]
-            cost = budget.overhead + len(salt.payload.dumps(event))
-            if cost <= budget.max_event and spent + cost > budget.limit:
-                break
-            if self._fragments:
-                self._fragments.popleft()
-            else:
-                self._pop()
-            if cost > budget.max_event:
-                self._split(event)
-            else:
-                spent += cost
-                events.append(event)
-        return events, spent
-
-    def _split(self, event: Event) -> None:
-        """Split an oversized event into two, each with half of the wildcard's matches."""
+        """Queue `event`. One that exceeds a batch is split, by halving its wildcard's matches."""
+        if self.queue.push(event, MAX_BATCH_BYTES):
+            self._pushed += 1
+            return
         name = event["service_name"]
         running = event[name]["running"]
         if not isinstance(running, dict) or len(running) < 2:
-            self._count_loss(f"drops the events of {name!r:.200}: they are too large to send")
+            self.queue.count_loss(f"drops the events of {name!r:.200}: they are too large to send")
             return
         items, middle = list(running.items()), len(running) // 2
-        for half in (items[middle:], items[:middle]):
-            self._fragments.appendleft({**event, name: {**event[name], "running": dict(half)}})
+        for half in (items[:middle], items[middle:]):
+            self._push({**event, name: {**event[name], "running": dict(half)}})
 
     def describe(self) -> dict[str, Any]:
         return {
             "services": [service.name for service in self._services],
-            "backlog": len(self._waiting) + bool(self._fragments),
-            "backlog_limit": MAX_BACKLOG + len(self._services),
-            "overflows": self._overflows,
-            "last_overflow": self._last_overflow,
+            "error": next(iter(self._failing.values()), None),
+            **self.queue.describe(),
         }
 
 
-def _query_status(service: ServiceConfig, functions: Mapping[str, Any]) -> bool | dict[str, bool]:
+def _query_status(service: ServiceConfig, functions: Mapping[str, Any]) -> Running:
     keywords = {} if service.sig is None else {"sig": service.sig}
     status = functions["service.status"](service.name, **keywords)
     if isinstance(status, Mapping):

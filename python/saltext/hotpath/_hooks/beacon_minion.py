@@ -1,58 +1,83 @@
 """``salt.minion``: tells the beacon registry what only the minion knows.
 
-That is which beacons the config and the pillar have now, and whether events reach the master.
+That is which beacons the config and the pillar have now, whether events reach a master, and when
+the minion stops.
 """
 
 from __future__ import annotations
 
 import functools
-import inspect
+import sys
 import weakref
-from collections.abc import Awaitable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
 from saltext.hotpath._hooks.beacon_ticks import existing_registry, modules_to_serve
 
 if TYPE_CHECKING:
-    from saltext.hotpath._beacons.delivery import DeliveryTracker, EventBatch
+    from saltext.hotpath._beacons.registry import BeaconRegistry
 
-#: With several masters there is a minion object for each, and each sends every event.
-_minions: weakref.WeakSet[Any] = weakref.WeakSet()
+#: By minion id, its minion objects (one for each master) and whether each has signed in.
+_siblings: dict[str, weakref.WeakKeyDictionary[Any, bool]] = {}
 
 
 def wrap(module: ModuleType) -> None:
     stock_setup = require(module.Minion, "setup_beacons", "self", "before_connect")
     stock_process = require(module.MinionBase, "process_beacons", "self", "functions")
+    stock_tune_in = require(module.MinionManager, "tune_in", "self")
+    require(module.Minion, "remove_periodic_callback", "self", "name")
+    salt_lingers = hasattr(module.MinionManager, "stop_async")
 
     @functools.wraps(stock_setup)
-    def setup_beacons(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _minions.add(self)
-        return stock_setup(self, *args, **kwargs)
+    def setup_beacons(self: Any, before_connect: bool = False) -> Any:
+        siblings = _siblings.setdefault(str(self.opts["id"]), weakref.WeakKeyDictionary())
+        siblings[self] = not before_connect
+        if not before_connect and parts.is_on("beacons", self.opts):
+            from saltext.hotpath._beacons import masters
+
+            masters.elect_leader(self, dict(siblings))
+        return stock_setup(self, before_connect)
 
     @functools.wraps(stock_process)
     def process_beacons(self: Any, functions: Any) -> Any:
-        registry = existing_registry(self.opts)
+        is_on = parts.is_on("beacons", self.opts)
+        registry = _registry(self.opts) if is_on else existing_registry(self.opts)
         ticks_before = registry.ticks if registry else 0
         if registry:
-            _track_delivery(self, registry.delivery)
+            _attach(self, registry, is_on=is_on, salt_lingers=salt_lingers)
         pillar = self.opts.get("pillar")
         beacons = pillar.get("beacons") if pillar else None
-        if (registry and registry.running) or modules_to_serve(beacons, self.opts):
+        if is_on or (registry and registry.running) or modules_to_serve(beacons, self.opts):
             _update_loader_pillar(functions, pillar)
         events = stock_process(self, functions)
-        registry = existing_registry(self.opts)
-        if registry:
-            # Salt skips the tick if the config has no beacons, so the last one is dropped here.
-            if registry.ticks == ticks_before:
-                registry.drop_all()
-            _track_delivery(self, registry.delivery)
+        if registry and registry.ticks == ticks_before:
+            # Salt skips the tick if the config has no beacons. But the last beacon must be dropped,
+            # and its events, or those from before a restart, may still wait.
+            events = [*(events or ()), *(self.beacons.process({}, self.opts["grains"]) or ())]
+        if registry := existing_registry(self.opts):
+            _attach(self, registry, is_on=is_on, salt_lingers=salt_lingers)
             registry.publish(self.opts)
         return events
 
+    @functools.wraps(stock_tune_in)
+    def tune_in(self: Any) -> Any:
+        try:
+            return stock_tune_in(self)
+        finally:
+            if registries := sys.modules.get("saltext.hotpath._beacons.registry"):
+                registries.stop_all()
+
     module.Minion.setup_beacons = setup_beacons
     module.MinionBase.process_beacons = process_beacons
+    module.MinionManager.tune_in = tune_in
+
+
+def _registry(opts: Any) -> BeaconRegistry:
+    from saltext.hotpath._beacons import registry
+
+    return registry.for_minion(opts)
 
 
 def _update_loader_pillar(functions: Any, pillar: Any) -> None:
@@ -61,41 +86,12 @@ def _update_loader_pillar(functions: Any, pillar: Any) -> None:
         functions.pack["__pillar__"] = pillar
 
 
-def _track_delivery(minion: Any, delivery: DeliveryTracker) -> None:
-    """Tell `delivery` whether the minion is connected, and hook each new request channel."""
-    # A minion's own reactor needs the events even while no master takes them.
-    if minion not in _minions or minion.opts.get("reactor"):
-        return
-    siblings = [other for other in _minions if other.opts["id"] == minion.opts["id"]]
-    delivery.set_connected(any(other.connected for other in siblings))
-    channel = getattr(minion, "req_channel", None)
-    if len(siblings) > 1:
-        delivery.stop_tracking()
-    elif channel is not None and "send" not in vars(channel):
-        delivery.fail_in_flight()
-        channel.send = functools.partial(_tracked_send, delivery, channel.send)
+def _attach(minion: Any, registry: BeaconRegistry, *, is_on: bool, salt_lingers: bool) -> None:
+    """Bring `registry` up to date with the minion that runs its ticks."""
+    from saltext.hotpath._beacons import masters, shutdown
 
-
-def _tracked_send(
-    delivery: DeliveryTracker, stock_send: Any, load: Any, *args: Any, **kwargs: Any
-) -> Any:
-    sending = stock_send(load, *args, **kwargs)
-    batch = delivery.on_send(load)
-    if batch is None:
-        return sending
-    if inspect.iscoroutine(sending):
-        return _await_ack(delivery, batch, sending)
-    sending.add_done_callback(
-        lambda sent: delivery.on_ack(batch, is_delivered=not (sent.cancelled() or sent.exception()))
-    )
-    return sending
-
-
-async def _await_ack(delivery: DeliveryTracker, batch: EventBatch, sending: Awaitable[Any]) -> Any:
-    is_delivered = False
-    try:
-        reply = await sending
-        is_delivered = True
-        return reply
-    finally:
-        delivery.on_ack(batch, is_delivered=is_delivered)
+    siblings = dict(_siblings.get(registry.minion_id, {}))
+    if minion in siblings:
+        registry.keeps_foreign_events = is_on
+        masters.track_delivery(siblings, minion.opts, registry.delivery)
+        shutdown.wrap_signal_handlers(salt_lingers=salt_lingers)

@@ -4,19 +4,18 @@ import contextlib
 import os
 import subprocess
 
-_SIZE = 256 << 20
-
 
 class SmallDisk:
     """A context manager that mounts the tmpfs at `folder`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, size=256 << 20):
         self._folder = folder
+        self._size = size
         self._filler = folder / "filler"
 
     def __enter__(self):
         self._folder.mkdir(parents=True)
-        options = ["--types=tmpfs", f"--options=size={_SIZE},mode=755"]
+        options = ["--types=tmpfs", f"--options=size={self._size},mode=755"]
         subprocess.run(["mount", *options, "soak", self._folder], check=True)
         return self
 
@@ -26,7 +25,7 @@ class SmallDisk:
     def fill(self):
         """Use up all the free space."""
         with self._filler.open("ab", buffering=0) as filler, contextlib.suppress(OSError):
-            for _ in range(_SIZE >> 20):
+            for _ in range(self._size >> 20):
                 filler.write(bytes(1 << 20))
 
     def free(self, size):

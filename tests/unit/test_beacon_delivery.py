@@ -19,8 +19,12 @@ class Simulation:
 
     def __init__(self):
         self.now = 0
-        self.delivery = DeliveryTracker(clock=lambda: self.now)
+        self.done = 0
+        self.delivery = DeliveryTracker(self._count_done, clock=lambda: self.now)
         self._numbers = itertools.count()
+
+    def _count_done(self, count):
+        self.done += count
 
     def tick(self):
         return self.delivery.next_batch(self._take)
@@ -31,6 +35,11 @@ class Simulation:
 
     def send(self):
         return self.delivery.on_send({"events": [{"of": "another beacon"}, *self.tick()]})
+
+    def send_to(self, *masters):
+        load = {"events": self.tick()}
+        (batch,) = {self.delivery.on_send(load, master) for master in masters}
+        return batch
 
     def round_trip(self, rate=10_000, is_delivered=True):
         """Send one batch to a master that takes `rate` events a second. Return their numbers."""
@@ -101,3 +110,69 @@ def test_only_a_minion_that_has_lost_its_master_waits_for_it():
     for is_connected, sends in [(False, True), (True, True), (False, False), (True, True)]:
         simulation.delivery.set_connected(is_connected)
         assert bool(simulation.tick()) == sends
+
+
+def test_a_minion_that_expects_a_master_waits_for_the_first_connection():
+    simulation = Simulation()
+    simulation.delivery.expect_master()
+    simulation.delivery.set_connected(False)
+    assert simulation.tick() == []
+    simulation.delivery.set_connected(True)
+    assert simulation.tick()
+    assert (simulation.tick(), simulation.done) == ([], 0)
+
+
+def test_events_are_done_only_as_the_master_confirms_them():
+    simulation = Simulation()
+    simulation.round_trip(is_delivered=False)
+    assert simulation.done == 0
+    assert len(simulation.round_trip()) == simulation.done
+
+
+def test_untracked_events_are_done_at_once():
+    simulation = Simulation()
+    simulation.delivery.stop_tracking()
+    assert len(simulation.tick()) + len(simulation.tick()) == simulation.done > 0
+
+
+def test_an_event_with_a_nan_is_recognized():
+    delivery = DeliveryTracker()
+    delivery.next_batch(lambda _: EventBatch([{"load": float("nan")}], 1))
+    assert delivery.on_send({"events": [{"load": float("nan")}]})
+
+
+@pytest.mark.parametrize(
+    ("replies", "is_resent"),
+    [
+        ({"one": True}, False),
+        ({"one": False, "two": True}, False),
+        ({"one": True, "two": False}, False),
+        ({"one": False, "two": False}, True),
+    ],
+)
+def test_a_batch_is_kept_until_any_master_has_confirmed_it(replies, is_resent):
+    simulation = Simulation()
+    batch = simulation.send_to("one", "two")
+    for master, is_delivered in replies.items():
+        simulation.delivery.on_ack(batch, master, is_delivered=is_delivered)
+    assert simulation.tick()[0] == {"n": 0 if is_resent else len(batch.events)}
+
+
+def test_a_master_that_connects_need_not_wait_for_a_silent_one_to_time_out():
+    simulation = Simulation()
+    simulation.send_to("silent")
+    simulation.delivery.on_new_channel("new")
+    assert simulation.tick() == []
+    simulation.now += 11
+    assert simulation.tick()[0] == {"n": 0}
+
+
+def test_a_stop_waits_only_for_a_recent_batch_and_starts_no_other():
+    simulation = Simulation()
+    batch = simulation.send()
+    simulation.delivery.stop_sending(after=0)
+    assert simulation.delivery.expects_reply_soon()
+    simulation.now += 5
+    assert not simulation.delivery.expects_reply_soon()
+    simulation.delivery.on_ack(batch, is_delivered=True)
+    assert simulation.tick() == []

@@ -12,6 +12,7 @@ from tests.faults import leaky_refresh
 from tests.support.beacons import Reported, deep_directory, exchange, inotify_descriptors
 from tests.support.daemons import Master, Minion, Proxy, scratch_folder
 from tests.support.events import ORDERED
+from tests.support.restarts import service_module
 from tests.support.waiting import wait_for
 
 #: By default Salt resends a return, and on 3006.6 a batch, that the master has not answered in 5
@@ -187,13 +188,6 @@ def test_a_proxy_minion_keeps_its_watch_through_refreshes(stock_master, scratch)
         assert proxy.ask("hotpath.status")["beacons"]["inotify"]["paths"] == [str(watched)]
 
 
-SERVICE_MODULE = """
-import os
-def status(name):
-    return os.path.exists(os.path.join(__opts__["root_dir"], name))
-"""
-
-
 @pytest.fixture(scope="module")
 def reacting_master():
     """Answers each event of a service beacon with a highstate."""
@@ -212,15 +206,12 @@ def reacting_master():
 @pytest.mark.parametrize("hotpath", [False, True])
 @pytest.mark.oldest_and_newest
 def test_only_stock_loops_from_service_event_to_highstate(reacting_master, scratch, hotpath):
-    modules = scratch / "modules"
-    modules.mkdir()
-    (modules / "service.py").write_text(SERVICE_MODULE)
     services = {"web": {"onchangeonly": True, "emitatstartup": True}, "clock": {}}
     minion = Minion(
         scratch / f"looping-{hotpath}",
         reacting_master,
         hotpath=hotpath,
-        module_dirs=[str(modules)],
+        **service_module(scratch),
         beacons={"service": [{"services": services}]},
         **NO_EARLY_RETRIES,
     )

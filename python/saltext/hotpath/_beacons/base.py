@@ -107,7 +107,7 @@ class Beacon(abc.ABC):
         self.begin_end_tick()
 
     def finish_stop(self, seconds: float) -> None:
-        """Wait up to `seconds` for what `begin_stop` started, and release the beacon's resources."""
+        """Wait up to `seconds` for what `begin_stop` started, and release all resources."""
         self.end_tick()
         self.close()
 

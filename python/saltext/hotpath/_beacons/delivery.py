@@ -31,8 +31,8 @@ _TARGET_ROUND_TRIP = 0.9
 #: In seconds. Salt gives up on a request after three tries of a minute each, but its older request
 #: clients may never report that.
 _ACK_TIMEOUT = 600
-#: In seconds. Once one master has failed or has newly connected, the others have this long to reply.
-#: A request to a master that is down takes minutes to fail.
+#: In seconds. Once one master has failed or has newly connected, the others have this long to
+#: reply. A request to a master that is down takes minutes to fail.
 _OTHERS_TIMEOUT = 10
 #: In seconds. A stop waits for the reply to a batch that is younger than this.
 _STOP_TIMEOUT = 4
@@ -84,10 +84,10 @@ class DeliveryTracker:
         #: The events to resend, oldest first.
         self._failed = EventBatch([], 0)
 
-    def expect_master(self) -> None:
+    def expect_master(self, *, sees_sends: bool = True) -> None:
         """Make events wait for a master, even before the first connection."""
         if not self.has_master:
-            self.has_master = self._sees_sends = True
+            self.has_master, self._sees_sends = True, sees_sends
 
     def set_connected(self, is_connected: bool) -> None:
         """Hold events back while a minion that has had a master, or expects one, is disconnected.
@@ -152,7 +152,7 @@ class DeliveryTracker:
         return EventBatch(events[:count], taken_size)
 
     def on_send(self, load: Any, sender: object = None) -> EventBatch | None:
-        """Note that `sender` is sending `load` to its master. Return our batch if `load` holds it."""
+        """Note that `sender` is sending `load`. Return our batch if `load` holds it."""
         events = load.get("events") if isinstance(load, dict) else None
         batch = self._unsent or self._in_flight
         # The text is compared since an event with a NaN does not equal its own copy.

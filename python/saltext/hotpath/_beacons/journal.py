@@ -40,7 +40,7 @@ _STARTUP = 60
 
 def folder(opts: Opts) -> str:
     """Return the folder of a minion's journal. Minions and proxies may share a ``cachedir``."""
-    return os.path.join(opts["cachedir"], "hotpath-beacons", store.digest(opts.get("id")))
+    return os.path.join(opts["cachedir"], "hotpath", "journals", store.digest(opts.get("id")))
 
 
 class Journal:
@@ -117,7 +117,7 @@ class Journal:
         self._accounted_for.add(name)
         if self.native.previous_ending() == "interrupted":
             log.warning(
-                "The beacon %r sends IN_Q_OVERFLOW: the minion last ended without saving its events",
+                "The beacon %r sends IN_Q_OVERFLOW: the minion did not stop cleanly",
                 name,
             )
         for path in paths:

@@ -37,9 +37,7 @@ def elect_leader(minion: Any, siblings: Siblings) -> None:
     for leader in leaders:
         leader.beacons_leader = False
         leader.remove_periodic_callback("beacons")
-        # As in a refresh. `beacons.add` and its kin have changed only the leader's options.
-        if hasattr(leader.beacons, "close_beacons"):
-            leader.beacons.close_beacons()
+        # `beacons.add` and its kin have changed only the leader's options.
         minion.opts["beacons"] = leader.opts["beacons"]
 
 
@@ -51,7 +49,8 @@ def track_delivery(siblings: Siblings, opts: Opts, delivery: DeliveryTracker) ->
     # Until a minion has signed in, Salt does not show it the events on the bus.
     is_connected = any(minion.connected for minion, signed_in in siblings.items() if signed_in)
     if is_connected or opts.get("file_client") != "local" or opts.get("use_master_when_local"):
-        delivery.expect_master()
+        # A deltaproxy sends all its minions' events through one channel, which may have no hook.
+        delivery.expect_master(sees_sends=opts.get("metaproxy") != "deltaproxy")
     delivery.set_connected(is_connected)
     for minion in siblings:
         channel = getattr(minion, "req_channel", None)
@@ -69,7 +68,6 @@ def _has_reactor(opts: Opts) -> bool:
 
 def _tracked_send(sender: int, stock_send: Any, load: Any, *args: Any, **kwargs: Any) -> Any:
     sending = stock_send(load, *args, **kwargs)
-    # A deltaproxy sends the events of all its minions through one channel.
     for beacons in registry.existing():
         if batch := beacons.delivery.on_send(load, sender):
             return _with_ack(beacons.delivery, batch, sender, sending)

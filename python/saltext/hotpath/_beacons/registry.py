@@ -29,7 +29,7 @@ from saltext.hotpath._beacons.delivery import (
     EventBatch,
 )
 from saltext.hotpath._beacons.journal import FOREIGN, EventQueue, Journal
-from saltext.hotpath._core import daemon, log_once
+from saltext.hotpath._core import daemon, log_once, parts
 from saltext.hotpath.config import BEACON_BACKLOG, Opts
 
 #: In seconds. A stop waits this long for all beacons together to queue their last changes.
@@ -81,10 +81,10 @@ class BeaconRegistry:
         self.ticks = 0
         #: Salt is closing its beacons only to load them again.
         self.is_refreshing = False
-        #: Whether the events of stock and custom beacons also wait for a master.
-        self.keeps_foreign_events = False
         #: Called when the minion stops, before the journal is closed.
         self.on_stop: list[Callable[[], None]] = []
+        #: Whether the events of stock and custom beacons also wait for a master.
+        self._keeps_foreign_events = is_durable and parts.is_on("beacons", opts)
         self._foreign_limit = int(BEACON_BACKLOG.read(opts))
         self._is_in_tick = False
         self._tick_began = 0.0
@@ -184,7 +184,7 @@ class BeaconRegistry:
 
         `foreign` are those that stock and custom beacons have returned in this tick.
         """
-        if self.keeps_foreign_events:
+        if self._keeps_foreign_events:
             for event in foreign:
                 self._keep(event)
             foreign = ()
@@ -298,6 +298,10 @@ def for_minion(opts: Opts, *, is_durable: bool = False) -> BeaconRegistry:
         is_daemon = daemon.current is not None and daemon.current.pid == os.getpid()
         _registries[minion_id] = BeaconRegistry(opts, is_durable=is_durable or is_daemon)
     return _registries[minion_id]
+
+
+def find(opts: Opts) -> BeaconRegistry | None:
+    return _registries.get(str(opts.get("id")))
 
 
 def existing() -> list[BeaconRegistry]:

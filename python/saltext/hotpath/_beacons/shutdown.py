@@ -1,4 +1,4 @@
-"""Lets the batch in flight be confirmed before a minion stops, so that a restart repeats nothing."""
+"""Lets the batch in flight be confirmed before a minion stops, so that it does not repeat."""
 
 from __future__ import annotations
 

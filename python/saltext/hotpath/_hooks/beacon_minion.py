@@ -7,6 +7,7 @@ the minion stops.
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import weakref
 from types import ModuleType
@@ -43,21 +44,22 @@ def wrap(module: ModuleType) -> None:
     @functools.wraps(stock_process)
     def process_beacons(self: Any, functions: Any) -> Any:
         is_on = parts.is_on("beacons", self.opts)
-        registry = _registry(self.opts) if is_on else existing_registry(self.opts)
+        registry = existing_registry(self.opts) or (_restored(self.opts) if is_on else None)
         ticks_before = registry.ticks if registry else 0
         if registry:
-            _attach(self, registry, is_on=is_on, salt_lingers=salt_lingers)
+            _attach(self, registry, salt_lingers=salt_lingers)
         pillar = self.opts.get("pillar")
         beacons = pillar.get("beacons") if pillar else None
         if is_on or (registry and registry.running) or modules_to_serve(beacons, self.opts):
             _update_loader_pillar(functions, pillar)
         events = stock_process(self, functions)
-        if registry and registry.ticks == ticks_before:
+        registry = existing_registry(self.opts)
+        if (registry.ticks == ticks_before) if registry else is_on:
             # Salt skips the tick if the config has no beacons. But the last beacon must be dropped,
             # and its events, or those from before a restart, may still wait.
             events = [*(events or ()), *(self.beacons.process({}, self.opts["grains"]) or ())]
         if registry := existing_registry(self.opts):
-            _attach(self, registry, is_on=is_on, salt_lingers=salt_lingers)
+            _attach(self, registry, salt_lingers=salt_lingers)
             registry.publish(self.opts)
         return events
 
@@ -74,7 +76,12 @@ def wrap(module: ModuleType) -> None:
     module.MinionManager.tune_in = tune_in
 
 
-def _registry(opts: Any) -> BeaconRegistry:
+def _restored(opts: Any) -> BeaconRegistry | None:
+    """Start the registry if there is a journal. Its beacons may have left the config."""
+    from saltext.hotpath._beacons import journal
+
+    if not os.path.isdir(journal.folder(opts)):
+        return None
     from saltext.hotpath._beacons import registry
 
     return registry.for_minion(opts)
@@ -86,12 +93,11 @@ def _update_loader_pillar(functions: Any, pillar: Any) -> None:
         functions.pack["__pillar__"] = pillar
 
 
-def _attach(minion: Any, registry: BeaconRegistry, *, is_on: bool, salt_lingers: bool) -> None:
+def _attach(minion: Any, registry: BeaconRegistry, *, salt_lingers: bool) -> None:
     """Bring `registry` up to date with the minion that runs its ticks."""
     from saltext.hotpath._beacons import masters, shutdown
 
     siblings = dict(_siblings.get(registry.minion_id, {}))
     if minion in siblings:
-        registry.keeps_foreign_events = is_on
         masters.track_delivery(siblings, minion.opts, registry.delivery)
         shutdown.wrap_signal_handlers(salt_lingers=salt_lingers)

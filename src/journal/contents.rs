@@ -205,27 +205,30 @@ impl Contents {
     }
 
     /// Takes the oldest waiting events until they cost `share` bytes, but never more than `limit`.
-    /// Each costs its size plus `overhead`. Returns them with their cost.
-    pub fn take(
+    /// `decode` gives each event and its cost. Returns the events and their total cost.
+    pub fn take<T>(
         &mut self,
         name: &str,
         share: usize,
         limit: usize,
-        overhead: usize,
-    ) -> (Vec<Payload>, usize) {
-        let (mut payloads, mut cost) = (Vec::new(), 0);
+        decode: impl Fn(&[u8]) -> (T, usize),
+    ) -> (Vec<T>, usize) {
+        let (mut events, mut total) = (Vec::new(), 0);
         if let Some(queue) = self.queues.get_mut(name) {
-            for entry in queue.entries.range(queue.taken..) {
-                if entry.is_copy || cost >= share || cost + entry.size() + overhead > limit {
+            let waiting = queue.entries.range(queue.taken..);
+            let payloads =
+                waiting.map_while(|entry| entry.payload.as_ref().filter(|_| !entry.is_copy));
+            for (event, cost) in payloads.map(|payload| decode(payload)) {
+                if total >= share || total + cost > limit {
                     break;
                 }
-                cost += entry.size() + overhead;
-                payloads.extend(entry.payload.clone());
+                total += cost;
+                events.push(event);
             }
-            queue.taken += payloads.len();
-            queue.waiting -= payloads.len();
+            queue.taken += events.len();
+            queue.waiting -= events.len();
         }
-        (payloads, cost)
+        (events, total)
     }
 
     /// Notes that the originals of the next `count` copies have been taken.

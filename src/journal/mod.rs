@@ -24,7 +24,7 @@ use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 pub use contents::{Contents, Ending};
-pub use record::Payload;
+pub use record::Binary;
 
 use self::file::JournalFile;
 use self::writer::Shared;

@@ -15,7 +15,8 @@ use serde::{Serialize, Serializer};
 
 /// The version of the format, which includes the payloads. It is also in the file's name.
 pub const VERSION: u8 = 1;
-/// No UTF-8 text has its first two bytes, so a file name or a log line cannot pass for a record.
+/// No UTF-8 text has its first two bytes, and no path has the zero bytes of the length after it. So
+/// a log line or a file name cannot pass for a record.
 const MARKER: [u8; 4] = [0xc1, 0xff, b'j', VERSION];
 const HEADER_BYTES: usize = 12;
 /// About what a record takes besides its name and payload.
@@ -97,7 +98,7 @@ pub fn read(mut bytes: &[u8]) -> impl Iterator<Item = Option<Record>> {
 }
 
 /// Makes serde write a slice as one string of bytes, and not as a list of numbers.
-struct Binary<'a>(&'a [u8]);
+pub struct Binary<'a>(pub &'a [u8]);
 
 impl Serialize for Binary<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

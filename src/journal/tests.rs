@@ -29,7 +29,8 @@ fn push(journal: &Journal, events: &str) {
 }
 
 fn take(contents: &mut Contents, count: usize) -> String {
-    String::from_utf8(contents.take("queue", count, ANY, 0).0.concat()).unwrap()
+    let (events, _) = contents.take("queue", count, ANY, |event| (event.to_vec(), 1));
+    String::from_utf8(events.concat()).unwrap()
 }
 
 fn flush(journal: &Journal) {

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
@@ -13,7 +13,7 @@ use super::beacons::{Watcher, to_events};
 use super::errors::guarded;
 use crate::journal::{Ending, Journal};
 use crate::sys::fork::ProcessLocal;
-use crate::watch::Report;
+use crate::watch::{ByteBudget, Report};
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]
 struct BeaconJournal(ProcessLocal<Journal>);
@@ -85,12 +85,29 @@ impl BeaconJournal {
         limit: usize,
         overhead: usize,
     ) -> PyResult<(Vec<Bound<'py, PyBytes>>, usize)> {
-        let (events, cost) =
-            self.with(|journal| journal.contents().take(queue, share, limit, overhead))?;
-        Ok((
-            events.iter().map(|event| PyBytes::new(py, event)).collect(),
-            cost,
-        ))
+        let decode = |event: &[u8]| (PyBytes::new(py, event), event.len() + overhead);
+        self.with(|journal| journal.contents().take(queue, share, limit, decode))
+    }
+
+    fn take_file_events<'py>(
+        &self,
+        py: Python<'py>,
+        queue: &str,
+        share: usize,
+        limit: usize,
+        max_event: usize,
+        overhead: usize,
+    ) -> PyResult<(Vec<Bound<'py, PyDict>>, usize)> {
+        let budget = ByteBudget {
+            share,
+            limit,
+            max_event,
+            overhead,
+        };
+        let decode = |event: &[u8]| Report::from_stored(event, budget);
+        let (reports, cost) =
+            self.with(|journal| journal.contents().take(queue, share, limit, decode))?;
+        Ok((to_events(py, reports)?, cost))
     }
 
     fn mark_taken(&self, queue: &str, count: usize) -> PyResult<()> {
@@ -129,17 +146,10 @@ impl BeaconJournal {
 
 #[pyfunction]
 fn encode_overflow_event(path: &[u8]) -> Vec<u8> {
-    Report::overflow(Path::new(OsStr::from_bytes(path))).encode()
-}
-
-#[pyfunction]
-fn decode_file_event<'py>(py: Python<'py>, event: &[u8]) -> PyResult<Bound<'py, PyDict>> {
-    let report = Report::decode(event).map_err(|error| PyValueError::new_err(error.to_string()))?;
-    Ok(to_events(py, vec![report])?.remove(0))
+    Report::stored_overflow(Path::new(OsStr::from_bytes(path)))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(encode_overflow_event, module)?)?;
-    module.add_function(wrap_pyfunction!(decode_file_event, module)?)?;
     module.add_class::<BeaconJournal>()
 }

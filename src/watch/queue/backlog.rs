@@ -15,13 +15,12 @@ use inotify::EventMask;
 use super::packed::{EventRef, PackedEvents};
 use super::report::OversizedEvent;
 pub use super::report::{ByteBudget, Report};
+use super::stored;
 use crate::journal::Mirror;
 use crate::watch::details::Details;
 use crate::watch::mask;
 
 const WRITES: [EventMask; 2] = [EventMask::MODIFY, EventMask::CLOSE_WRITE];
-/// The journal's copy of an event is shrunk to this size, so that it fits a batch after a restart.
-const MAX_MIRRORED_BYTES: usize = 127 * 1024;
 
 /// What makes two events equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -81,6 +80,8 @@ pub struct Backlog {
     due: usize,
     bound: usize,
     mirror: Option<Mirror>,
+    /// Holds an event on its way to `mirror`.
+    buffer: Vec<u8>,
 }
 
 impl Backlog {
@@ -113,7 +114,7 @@ impl Backlog {
         let copy = self
             .mirror
             .as_ref()
-            .map(|mirror| mirror.push(&copy_of(new)));
+            .map(|mirror| mirror.push(stored::encode(new, &mut self.buffer)));
         // Scans leave half of the queue to kernel events. Otherwise every large scan would end in
         // an overflow.
         let room = match origin {
@@ -171,7 +172,7 @@ impl Backlog {
         if new.details.is_some() {
             *details = new.details.cloned();
             if let (Some(mirror), Some(copy)) = (&self.mirror, *copy) {
-                mirror.replace(copy, &copy_of(new));
+                mirror.replace(copy, stored::encode(new, &mut self.buffer));
             }
         }
         true
@@ -288,16 +289,6 @@ impl Backlog {
     }
 }
 
-/// The journal's copy of `event`.
-fn copy_of(event: EventRef) -> Vec<u8> {
-    let mut report = Report::of(event);
-    report.shrink(ByteBudget {
-        max_event: MAX_MIRRORED_BYTES,
-        ..ByteBudget::ALL
-    });
-    report.encode()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -373,11 +364,13 @@ mod tests {
 
         journal.close();
         let journal = Journal::open(folder.path().into()).unwrap();
-        let (copies, _) = journal.contents().take("files", 1000, 1000, 0);
+        let (copies, _) = journal
+            .contents()
+            .take("files", 1000, 1000, |copy| (copy.to_vec(), 0));
         assert!(
             copies
                 .iter()
-                .map(|copy| Report::decode(copy).unwrap())
+                .map(|copy| Report::from_stored(copy, ALL).0)
                 .eq(reports)
         );
     }

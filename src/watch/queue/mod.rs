@@ -4,3 +4,4 @@ pub mod backlog;
 pub mod outbox;
 pub mod packed;
 mod report;
+mod stored;

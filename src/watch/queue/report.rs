@@ -1,11 +1,13 @@
-//! An event as Salt gets it and as the journal stores it, and the room that it takes in a batch.
+//! An event as Salt gets it, and the room that it takes in a batch.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use inotify::EventMask;
 
 use super::packed::EventRef;
+use super::stored;
 use crate::watch::details::Details;
 use crate::watch::mask;
 use crate::watch::text::{escape, leading_directories};
@@ -32,9 +34,25 @@ impl Report {
         }
     }
 
-    /// The event that says that changes at or below the configured `path` may be missing.
-    pub fn overflow(path: &Path) -> Self {
-        Self::overflow_at(escape(&path.components().collect::<PathBuf>()).into_owned())
+    /// The report of a [`stored`] event, shrunk to fit `budget`, and its cost.
+    pub fn from_stored(bytes: &[u8], budget: ByteBudget) -> (Self, usize) {
+        let decoded = stored::decode(bytes, Self::of);
+        let mut report = decoded.unwrap_or_else(|_| Self::overflow_at("/".to_owned()));
+        report.shrink(budget);
+        let cost = report.cost(budget);
+        (report, cost)
+    }
+
+    /// The stored event that says that changes at or below the configured `path` may be missing.
+    pub fn stored_overflow(path: &Path) -> Vec<u8> {
+        let event = EventRef {
+            change: EventMask::Q_OVERFLOW,
+            name: OsStr::new(""),
+            watched_path: &path.components().collect::<PathBuf>().into(),
+            coalesces: false,
+            details: None,
+        };
+        stored::encode(event, &mut Vec::new()).to_vec()
     }
 
     fn overflow_at(path: String) -> Self {
@@ -44,25 +62,6 @@ impl Report {
             change: mask::describe(EventMask::Q_OVERFLOW),
             details: None,
         }
-    }
-
-    /// Serializes the event. This is part of the journal's format.
-    pub fn encode(&self) -> Vec<u8> {
-        let fields = (&self.tag, &self.path, &self.change, self.details.as_deref());
-        let mut bytes = Vec::with_capacity(self.tag.len() + self.path.len() + 32);
-        rmp_serde::encode::write(&mut bytes, &fields).expect("a vector takes any bytes");
-        bytes
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Self, rmp_serde::decode::Error> {
-        let (tag, path, change, details): (_, _, _, Option<Details>) =
-            rmp_serde::from_slice(bytes)?;
-        Ok(Self {
-            tag,
-            path,
-            change,
-            details: details.map(Arc::new),
-        })
     }
 
     pub(super) fn cost(&self, budget: ByteBudget) -> usize {

@@ -49,10 +49,10 @@ class Batcher:
         events: list[Event] = []
         cost = 0
         if queue.waiting:
-            events, cost = queue.take(share, room)
+            events, cost = queue.take(share, room, MAX_BATCH_BYTES)
             if not events and room == MAX_BATCH_BYTES:
                 # An event that exceeds a batch goes alone.
-                events, cost = queue.take(1, MAX_EVENT_BYTES)
+                events, cost = queue.take(1, MAX_EVENT_BYTES, MAX_EVENT_BYTES)
         # What the queue itself holds is from before a restart, and so is older.
         if cost < min(share, room) and not queue.waiting:
             budget = ByteBudget(share - cost, room - cost, MAX_BATCH_BYTES, queue.overhead)

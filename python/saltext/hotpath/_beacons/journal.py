@@ -30,8 +30,6 @@ FOREIGN = "foreign"
 #: A queue that is bounded to some number of events is also bounded to this many bytes for each.
 _BYTES_PER_EVENT = 512
 _MIN_QUEUE_BYTES = 4 << 20
-#: The most bytes that a file event's optional fields take on the bus beyond those in the journal.
-_DETAIL_KEYS = 80
 #: The start of the key of the state that has an inotify beacon's paths.
 _PATHS = "paths/"
 #: In seconds. An inotify beacon that appears later than this after the start is taken to be new.
@@ -193,13 +191,10 @@ class EventQueue:
         self.journal.note_paths(self.name, None)
         self._native.discard(self._key)
 
-    def take(self, share: int, limit: int) -> tuple[list[Event], int]:
+    def take(self, share: int, limit: int, max_event: int) -> tuple[list[Event], int]:
         """Return the oldest waiting events, which cost about `share` bytes, and their cost."""
-        from saltext.hotpath._native import decode_file_event
-
         if self.kind == "inotify":
-            taken, cost = self._native.take(self._key, share, limit, self.overhead + _DETAIL_KEYS)
-            return list(map(decode_file_event, taken)), cost
+            return self._native.take_file_events(self._key, share, limit, max_event, self.overhead)
         taken, cost = self._native.take(self._key, share, limit, self.overhead)
         return list(map(_loads, taken)), cost
 

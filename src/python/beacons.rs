@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::intern;
@@ -20,7 +20,8 @@ struct WatchRule(watch::Rule);
 #[pymethods]
 impl WatchRule {
     #[new]
-    #[pyo3(signature = (path, *, mask, recurse, auto_add, coalesce, exclude, exclude_regex))]
+    #[pyo3(signature = (path, *, mask, recurse, auto_add, coalesce, exclude, exclude_regex, details, checksum, catch_up))]
+    #[allow(clippy::too_many_arguments, clippy::fn_params_excessive_bools)] // They are keywords in Python.
     fn new(
         path: PathBuf,
         mask: Vec<String>,
@@ -29,6 +30,9 @@ impl WatchRule {
         coalesce: bool,
         exclude: Vec<String>,
         exclude_regex: Vec<String>,
+        details: bool,
+        checksum: bool,
+        catch_up: bool,
     ) -> PyResult<Self> {
         let options = watch::Options {
             path,
@@ -36,6 +40,11 @@ impl WatchRule {
             recurse,
             auto_add,
             coalesce,
+            audit: watch::Audit {
+                details,
+                checksum,
+                catch_up,
+            },
             exclude,
             exclude_regex,
         };
@@ -71,33 +80,31 @@ impl Watcher {
         guarded(|| Ok(Self(ProcessLocal::new(watch::Watcher::start()?.into()))))
     }
 
-    #[pyo3(signature = (rules, *, job_folder, backlog))]
+    #[pyo3(signature = (rules, *, job_folder, backlog, inventory))]
     fn configure(
         &self,
         py: Python<'_>,
         rules: Vec<PyRef<'_, WatchRule>>,
         job_folder: Option<PathBuf>,
         backlog: usize,
+        inventory: Option<PathBuf>,
     ) -> PyResult<()> {
         let config = watch::Config {
             rules: rules.into_iter().map(|rule| rule.0.clone()).collect(),
             job_folder,
             backlog,
+            inventory,
         };
         self.without_gil(py, |mut watcher| watcher.configure(config))
     }
 
+    fn begin_tick(&self, py: Python<'_>, kind: &str) -> PyResult<()> {
+        let kind = tick_kind(kind)?;
+        self.without_gil(py, |mut watcher| watcher.begin_tick(kind))
+    }
+
     fn tick(&self, py: Python<'_>, kind: &str) -> PyResult<Vec<String>> {
-        let kind = match kind {
-            "waiting" => watch::TickKind::Waiting,
-            "due" => watch::TickKind::Due,
-            "state_run" => watch::TickKind::StateRun,
-            _ => {
-                return Err(PyValueError::new_err(format!(
-                    "unknown kind of tick: {kind:?}"
-                )));
-            }
-        };
+        let kind = tick_kind(kind)?;
         self.without_gil(py, |mut watcher| watcher.tick(kind))
     }
 
@@ -122,6 +129,9 @@ impl Watcher {
             event.set_item(intern!(py, "tag"), tag.string(report.tag))?;
             event.set_item(intern!(py, "path"), report.path)?;
             event.set_item(intern!(py, "change"), change.string(report.change))?;
+            if let Some(details) = &report.details {
+                add_details(&event, details)?;
+            }
             Ok(event)
         });
         Ok((events.collect::<PyResult<_>>()?, cost))
@@ -131,8 +141,54 @@ impl Watcher {
         self.without_gil(py, |watcher| watcher.stats().into())
     }
 
+    fn begin_stop(&self, py: Python<'_>) -> PyResult<()> {
+        self.without_gil(py, |mut watcher| watcher.begin_stop())
+    }
+
+    fn finish_stop(&self, py: Python<'_>, seconds: f64) -> PyResult<Vec<String>> {
+        let timeout = duration(seconds.max(0.0))?;
+        self.without_gil(py, |mut watcher| {
+            watcher.finish_stop(Instant::now() + timeout)
+        })
+    }
+
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.without_gil(py, |mut watcher| watcher.close())
+    }
+}
+
+fn add_details(event: &Bound<'_, PyDict>, details: &watch::Details) -> PyResult<()> {
+    let py = event.py();
+    if let Some(time) = details.time {
+        event.set_item(intern!(py, "time"), time)?;
+    }
+    if let Some(file) = details.attributes {
+        event.set_item(intern!(py, "size"), file.size)?;
+        // As Salt's `file.stats` writes it.
+        event.set_item(intern!(py, "mode"), format!("{:04o}", file.mode))?;
+        event.set_item(intern!(py, "uid"), file.uid)?;
+        event.set_item(intern!(py, "gid"), file.gid)?;
+    }
+    if let Some(path) = &details.moved_from {
+        event.set_item(intern!(py, "moved_from"), path)?;
+    }
+    if let Some(digest) = &details.sha256 {
+        event.set_item(intern!(py, "sha256"), digest)?;
+    }
+    if details.is_offline {
+        event.set_item(intern!(py, "offline"), true)?;
+    }
+    Ok(())
+}
+
+fn tick_kind(name: &str) -> PyResult<watch::TickKind> {
+    match name {
+        "waiting" => Ok(watch::TickKind::Waiting),
+        "due" => Ok(watch::TickKind::Due),
+        "state_run" => Ok(watch::TickKind::StateRun),
+        _ => Err(PyValueError::new_err(format!(
+            "unknown kind of tick: {name:?}"
+        ))),
     }
 }
 

@@ -28,8 +28,11 @@ pub const NAME_ADDED: EventMask = EventMask::CREATE.union(EventMask::MOVED_TO);
 /// The events that reading a file or listing a directory causes.
 pub const READS: EventMask =
     EventMask::OPEN.union(EventMask::ACCESS.union(EventMask::CLOSE_NOWRITE));
+/// The events that a change to a file's content or attributes causes.
+pub const EDITS: EventMask =
+    EventMask::MODIFY.union(EventMask::CLOSE_WRITE.union(EventMask::ATTRIB));
 /// The events that the kernel sends whatever the mask. The beacon does the same.
-const ALWAYS_SENT: EventMask = EventMask::IGNORED.union(EventMask::UNMOUNT);
+pub const ALWAYS_SENT: EventMask = EventMask::IGNORED.union(EventMask::UNMOUNT);
 const DEFAULT: EventMask = EventMask::CREATE.union(EventMask::DELETE.union(EventMask::MODIFY));
 
 /// The `mask` of a configured path.

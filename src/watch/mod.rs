@@ -10,19 +10,26 @@
 //! | Module | Job |
 //! |---|---|
 //! | `watcher` | The handle that the minion's loop holds |
-//! | `worker` | The thread that makes all file system calls |
+//! | `worker` | The task that makes a beacon's file system calls |
 //! | `engine` | Turns kernel events and scans into updates of the tree, and into beacon events |
+//! | `inventory_file` | When and how the inventory is written |
 //! | `tree`, `state_runs` | What is known of the watched paths, and of Salt's running jobs |
+//! | `inventory`, `checksums` | What `catch_up` keeps between runs, and the files to checksum |
 //! | `rule`, `queue`, `os`, `job_file` | Config, the outgoing events, system calls, Salt's job file |
-//! | `mask`, `text` | The names of event types, and paths as Unicode |
+//! | `pool` | The threads that all beacons share |
+//! | `details`, `mask`, `text` | An event's optional fields, its type's name, and paths as Unicode |
 //!
 //! `docs/internals/beacons.md` follows an event from the kernel to the master.
 
+mod checksums;
 mod details;
 mod engine;
+mod inventory;
+mod inventory_file;
 mod job_file;
 mod mask;
 mod os;
+mod pool;
 mod queue;
 mod rule;
 mod state_runs;
@@ -33,6 +40,6 @@ mod worker;
 
 pub use details::Details;
 pub use queue::backlog::{ByteBudget, Report};
-pub use rule::{Options, Rule, RuleError};
+pub use rule::{Audit, Options, Rule, RuleError};
 pub use watcher::Watcher;
 pub use worker::{Config, TickKind};

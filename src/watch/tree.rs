@@ -49,7 +49,7 @@
 use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, Metadata};
+use std::fs::Metadata;
 use std::io;
 use std::ops::{Index, IndexMut};
 use std::os::unix::fs::MetadataExt;
@@ -58,9 +58,8 @@ use std::sync::Arc;
 
 use slotmap::{SlotMap, new_key_type};
 
-use super::os::disk::FileTime;
-use super::os::instance::WatchId;
-use super::os::long_path::ShortPath;
+use super::os::disk::{self, FileTime, Stamp};
+use super::os::inbox::WatchId;
 use super::rule::{Rule, Segment};
 
 new_key_type! {
@@ -140,6 +139,8 @@ pub struct Entry {
     pub node: Option<NodeId>,
     /// A rename put this file over another file of the same name.
     pub has_replaced: bool,
+    /// Under `catch_up`, the file's stamp if it is known, and has not changed since.
+    pub stamp: Option<Stamp>,
 }
 
 pub type Entries = HashMap<Box<OsStr>, Entry>;
@@ -182,6 +183,8 @@ pub struct Node {
     pub has_lost_root: bool,
     pub inode_id: Option<InodeId>,
     pub arrival: Option<Arrival>,
+    /// Under `details`, the path from which a rename brought that arrival.
+    pub moved_from: Option<Arc<Path>>,
 }
 
 impl Node {
@@ -209,6 +212,7 @@ impl Node {
             has_lost_root: false,
             inode_id: None,
             arrival: None,
+            moved_from: None,
         }
     }
 
@@ -247,12 +251,7 @@ impl Node {
     }
 
     pub fn metadata(&self) -> io::Result<Metadata> {
-        let path = ShortPath::to(&self.path)?;
-        if self.follows_links() {
-            fs::metadata(&*path)
-        } else {
-            fs::symlink_metadata(&*path)
-        }
+        disk::stat(&self.path, self.follows_links())
     }
 
     pub fn name(&self) -> &OsStr {
@@ -261,6 +260,15 @@ impl Node {
             .components()
             .next_back()
             .map_or(OsStr::new(""), |name| name.as_os_str())
+    }
+
+    /// The path of `name` in this directory, or of the node itself if `name` is empty.
+    pub fn path_of(&self, name: &OsStr) -> PathBuf {
+        if name.is_empty() {
+            self.path.to_path_buf()
+        } else {
+            self.path.join(name)
+        }
     }
 
     pub fn entry(&self, name: &OsStr) -> Option<Entry> {
@@ -357,6 +365,7 @@ impl Tree {
             is_dir,
             node,
             has_replaced: false,
+            stamp: None,
         };
         let entries = self[parent].entries.get_or_insert_default();
         let former = entries.insert(name, entry).and_then(|entry| entry.node);
@@ -388,6 +397,25 @@ impl Tree {
         }
         self[id].entries = None;
         children
+    }
+
+    /// The stamp of `name` in the directory `id`, or of `id` itself if `name` is empty.
+    pub fn stamp_mut(&mut self, id: NodeId, name: &OsStr) -> Option<&mut Option<Stamp>> {
+        if name.is_empty() {
+            let (parent, name) = (self[id].parent?, self[id].name().to_owned());
+            return self.stamp_mut(parent, &name);
+        }
+        Some(&mut self[id].entries.as_mut()?.get_mut(name)?.stamp)
+    }
+
+    pub fn stamp_of(&self, id: NodeId) -> Option<Stamp> {
+        self[self[id].parent?].entry(self[id].name())?.stamp
+    }
+
+    /// The top node of the rule of `id`, provided that `id` is attached.
+    pub fn top_of(&self, id: NodeId) -> NodeId {
+        let upwards = std::iter::successors(Some(id), |&below| self[below].parent);
+        upwards.last().unwrap_or(id)
     }
 
     /// Whether `id` is connected to a top node. If not, its path is out of date.

@@ -1,4 +1,4 @@
-//! The inotify beacon's handle in the minion's loop. It supervises the worker thread.
+//! The inotify beacon's handle in the minion's loop. It supervises the worker.
 //!
 //! The worker makes all file system calls, so a slow disk or a hung mount blocks the loop for at
 //! most [`TICK_TIMEOUT`].
@@ -11,27 +11,31 @@ use std::time::{Duration, Instant};
 use super::queue::backlog::{ByteBudget, Report};
 use super::queue::outbox::Outbox;
 use super::text::quote;
-use super::worker::{Command, Config, TickKind, WorkerHandle};
+use super::worker::{Command, Config, TickKind, TickReply, WorkerHandle};
 use crate::sys::fork::lock;
 
 /// How long the minion's loop waits for the worker to finish a tick.
 const TICK_TIMEOUT: Duration = Duration::from_secs(1);
+/// The same during the first scans of `catch_up`, which look at every file.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_millis(50);
 /// A worker that takes longer than this for one tick counts as stalled.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Watcher {
-    /// `None` after [`Self::close`].
+    /// `None` after [`Self::close`] or [`Self::finish_stop`].
     worker: Option<WorkerHandle>,
     config: Config,
-    /// When the tick was sent that the worker has not finished yet.
+    /// When the tick was sent that [`Self::tick`] has yet to wait for.
+    tick_begun_at: Option<Instant>,
+    /// When the tick was sent that the worker did not finish in time.
     busy_since: Option<Instant>,
     /// The config has changed since `busy_since`, so the worker has not seen it.
     has_pending_config: bool,
     /// The worker is stuck, or it has died and no new thread could be started.
     is_stalled: bool,
     restarts: usize,
-    is_in_state_run: bool,
+    last_reply: TickReply,
     outbox: Arc<Mutex<Outbox>>,
 }
 
@@ -41,11 +45,12 @@ impl Watcher {
         Ok(Self {
             worker: Some(WorkerHandle::spawn(Arc::clone(&outbox), None)?),
             config: Config::default(),
+            tick_begun_at: None,
             busy_since: None,
             has_pending_config: false,
             is_stalled: false,
             restarts: 0,
-            is_in_state_run: false,
+            last_reply: TickReply::default(),
             outbox,
         })
     }
@@ -53,22 +58,36 @@ impl Watcher {
     /// Takes effect with the next tick.
     pub fn configure(&mut self, config: Config) {
         self.has_pending_config |= self.busy_since.is_some() && config != self.config;
+        self.last_reply.is_catching_up |= config.catches_up() && config.rules != self.config.rules;
         self.config = config.clone();
         if let Some(worker) = &self.worker {
             worker.send(Command::Configure(config));
         }
     }
 
-    /// Lets the worker catch up with every change so far. Returns the warnings to log.
-    pub fn tick(&mut self, kind: TickKind) -> Vec<String> {
+    /// Starts the work of [`Self::tick`] and returns at once, so that many beacons can do theirs
+    /// side by side.
+    pub fn begin_tick(&mut self, kind: TickKind) {
         self.supervise();
         // While the worker is busy with an earlier tick, do not wait again or queue more ticks.
-        if let (Some(worker), None) = (&self.worker, self.busy_since) {
-            let sent_at = Instant::now();
+        if let (Some(worker), None, None) = (&self.worker, self.busy_since, self.tick_begun_at) {
+            self.tick_begun_at = Some(Instant::now());
             worker.send(Command::Tick(kind));
-            match worker.wait_for_reply(TICK_TIMEOUT) {
-                Ok(is_in_state_run) => self.is_in_state_run = is_in_state_run,
-                Err(_) => self.busy_since = Some(sent_at),
+        }
+    }
+
+    /// Lets the worker catch up with every change so far. Returns the warnings to log.
+    pub fn tick(&mut self, kind: TickKind) -> Vec<String> {
+        self.begin_tick(kind);
+        if let (Some(worker), Some(begun_at)) = (&self.worker, self.tick_begun_at.take()) {
+            let timeout = if self.last_reply.is_catching_up {
+                CATCH_UP_TIMEOUT
+            } else {
+                TICK_TIMEOUT
+            };
+            match worker.wait_for_reply(timeout.saturating_sub(begun_at.elapsed())) {
+                Ok(reply) => self.last_reply = reply,
+                Err(_) => self.busy_since = Some(begun_at),
             }
         }
         let mut outbox = lock(&self.outbox);
@@ -81,11 +100,12 @@ impl Watcher {
     /// Checks on a worker that did not finish its last tick in time: it has recovered, died or
     /// stalled.
     fn supervise(&mut self) {
-        let (Some(worker), Some(busy_since)) = (&mut self.worker, self.busy_since) else {
+        let (Some(worker), Some(busy_since)) = (&self.worker, self.busy_since) else {
             return;
         };
         match worker.wait_for_reply(Duration::ZERO) {
-            Ok(_) => {
+            Ok(reply) => {
+                self.last_reply = reply;
                 (self.busy_since, self.has_pending_config) = (None, false);
                 if std::mem::take(&mut self.is_stalled) {
                     let seconds = busy_since.elapsed().as_secs();
@@ -94,9 +114,7 @@ impl Watcher {
             }
             Err(RecvTimeoutError::Disconnected) => {
                 if let Some(panic) = worker.take_panic() {
-                    self.warn(format!(
-                        "has lost its thread to a bug in saltext-hotpath: {panic}"
-                    ));
+                    self.warn(format!("has lost its thread to {panic}"));
                 }
                 self.restart();
             }
@@ -120,7 +138,7 @@ impl Watcher {
         ));
     }
 
-    /// Replaces the worker thread. The backlog is kept, and an overflow event is appended to it.
+    /// Replaces the worker. The backlog is kept, and an overflow event is appended to it.
     fn restart(&mut self) {
         let warning = "has started over with a new thread, and may have missed changes".to_owned();
         // The new worker gets a new outbox, because a stuck thread may wake up and write to the old
@@ -150,7 +168,7 @@ impl Watcher {
     /// Removes the oldest due events that fit `budget`, and returns them with their cost. Returns
     /// none during a state run.
     pub fn take(&self, budget: ByteBudget) -> (Vec<Report>, usize) {
-        if self.is_in_state_run {
+        if self.last_reply.is_in_state_run {
             return (Vec::new(), 0);
         }
         lock(&self.outbox).take(budget)
@@ -170,11 +188,33 @@ impl Watcher {
         ]
     }
 
-    /// Stops the worker. Unless it is stalled, waits until it has closed the inotify instance.
+    /// Tells the worker that the minion is stopping, and returns at once.
+    pub fn begin_stop(&mut self) {
+        if let Some(worker) = &self.worker {
+            worker.send(Command::Stop);
+        }
+    }
+
+    /// Waits until the worker has put every change so far into the backlog, but not past `deadline`
+    /// and not if it is stalled. Returns the warnings to log.
+    pub fn finish_stop(&mut self, deadline: Instant) -> Vec<String> {
+        self.end_worker(Command::Stop, deadline);
+        std::mem::take(&mut lock(&self.outbox).warnings)
+    }
+
+    /// Drops the watches and the inventory of a beacon that has left the config.
     pub fn close(&mut self) {
-        if let Some(mut worker) = self.worker.take().filter(|_| !self.is_stalled) {
-            worker.stop();
-            while worker.wait_for_reply(TICK_TIMEOUT).is_ok() {}
+        self.end_worker(Command::Close, Instant::now() + TICK_TIMEOUT);
+    }
+
+    fn end_worker(&mut self, command: Command, deadline: Instant) {
+        if let Some(worker) = self.worker.take() {
+            if self.is_stalled {
+                // By the time that it resumes, the inventory may be another worker's.
+                return;
+            }
+            worker.send(command);
+            worker.wait_for_end(deadline);
         }
     }
 }
@@ -211,6 +251,7 @@ mod tests {
                 rules: vec![Rule::new(&options).unwrap()],
                 job_folder: None,
                 backlog: 100,
+                inventory: None,
             });
             fixture.tick_until(|fixture| fixture.watcher.busy_since.is_none());
             fixture

@@ -1,31 +1,27 @@
-//! The inotify beacon's worker thread, which runs an [`Engine`] and takes commands by channel.
+//! An inotify beacon's *worker*: the task that runs its [`Engine`] and takes commands by channel.
 //!
-//! A panic ends the thread, and the `Watcher` starts another.
+//! A panic ends the task, and the `Watcher` starts another.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
-use std::time::Duration;
-
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use super::engine::Engine;
+use super::inventory_file::InventoryFile;
+use super::os::instances::{Group, Instances};
+use super::pool::{NextStep, Task};
 use super::queue::outbox::Outbox;
 use super::rule::Rule;
-use crate::sys;
-use crate::sys::fork::{PrivateFd, lock};
+use super::text::quote;
+use crate::sys::fork::lock;
 
 /// Bounds how long a tick blocks the minion's loop. The remaining scans run between ticks.
 const MAX_SCANS_PER_TICK: usize = 1024;
-/// The pause between a wake-up and the read, so that one read gets many events of a burst. The
-/// kernel's queue takes longer than this to fill.
-const BATCHING_DELAY: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 2_000_000,
-};
+/// How long a stop goes on with the scans and checksums that are pending.
+const STOP_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
@@ -34,6 +30,14 @@ pub struct Config {
     pub job_folder: Option<PathBuf>,
     /// The bound on the events that wait for Salt.
     pub backlog: usize,
+    /// The file for the inventory of `catch_up`. It is deleted if no rule has that option.
+    pub inventory: Option<PathBuf>,
+}
+
+impl Config {
+    pub fn catches_up(&self) -> bool {
+        self.rules.iter().any(|rule| rule.audit.catch_up)
+    }
 }
 
 /// What Salt did with the beacon in one tick of the minion's loop.
@@ -51,124 +55,171 @@ pub enum TickKind {
 pub enum Command {
     Configure(Config),
     Tick(TickKind),
+    /// The minion is stopping: put every change so far into the backlog, and write the inventory.
+    Stop,
+    /// The beacon has left the config: delete the inventory.
+    Close,
     #[cfg(test)]
     Run(fn()),
 }
 
-/// The `Watcher`'s end of a worker. Dropping it ends the thread as soon as possible.
+/// The beacon's state at the end of a tick.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TickReply {
+    pub is_in_state_run: bool,
+    /// The first scans of a path with `catch_up` are not done.
+    pub is_catching_up: bool,
+}
+
+/// The `Watcher`'s end of a worker. Dropping it ends the worker as soon as possible.
 #[derive(Debug)]
 pub struct WorkerHandle {
-    /// `None` once the thread has been told to stop.
+    /// `None` only while this is being dropped.
     commands: Option<Sender<Command>>,
-    waker: Arc<PrivateFd<OwnedFd>>,
-    /// One reply for each finished tick: whether a state run is active.
-    replies: Receiver<bool>,
-    thread: Option<JoinHandle<()>>,
+    replies: Receiver<TickReply>,
+    task: Arc<Task>,
 }
 
 impl WorkerHandle {
     /// Starts a worker. With an `overflow_warning`, it logs that warning and begins with
     /// `IN_Q_OVERFLOW` events.
     pub fn spawn(outbox: Arc<Mutex<Outbox>>, overflow_warning: Option<String>) -> io::Result<Self> {
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let waker = Arc::new(PrivateFd::create(|| Ok(eventfd(0, flags)?))?);
         let (commands, command_receiver) = mpsc::channel();
         let (reply_sender, replies) = mpsc::channel();
-        let worker = Worker {
+        let mut worker = Worker {
             engine: None,
+            inventory_file: None,
             overflow_warning,
             config: Config::default(),
-            waker: Arc::clone(&waker),
+            instances: Instances::shared()?,
             outbox,
             commands: command_receiver,
             replies: reply_sender,
         };
         Ok(Self {
             commands: Some(commands),
-            waker,
             replies,
-            thread: Some(sys::thread::spawn("hotpath-watch", || worker.run())?),
+            task: Task::new(move |waker| worker.step(waker))?,
         })
     }
 
     pub fn send(&self, command: Command) {
-        // If the thread has died, `wait_for_reply` reports that.
+        // If the worker has died, `wait_for_reply` reports that.
         if let Some(commands) = &self.commands
             && commands.send(command).is_ok()
         {
-            self.wake();
+            Arc::clone(&self.task).wake();
         }
     }
 
-    /// Waits for the end of a tick. `Disconnected` means that the thread has ended.
-    pub fn wait_for_reply(&self, timeout: Duration) -> Result<bool, RecvTimeoutError> {
+    /// Waits for the end of a tick. `Disconnected` means that the worker has ended.
+    pub fn wait_for_reply(&self, timeout: Duration) -> Result<TickReply, RecvTimeoutError> {
         self.replies.recv_timeout(timeout)
     }
 
-    /// The message of the panic that has ended the thread. Only the first call gets it.
-    pub fn take_panic(&mut self) -> Option<String> {
-        let panic = self.thread.take()?.join().err()?;
-        let formatted = panic.downcast_ref::<String>().map(String::as_str);
-        let message = formatted.or_else(|| panic.downcast_ref::<&str>().copied());
-        Some(message.unwrap_or("a panic").to_owned())
+    /// Waits until the worker has ended and given up its inotify instance, or until `deadline`.
+    pub fn wait_for_end(&self, deadline: Instant) {
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        while self.wait_for_reply(time_left()).is_ok() {}
     }
 
-    pub fn stop(&mut self) {
-        self.commands = None;
-        self.wake();
-    }
-
-    fn wake(&self) {
-        // The write fails only if the eventfd's counter is full, which wakes the worker too.
-        let _ = rustix::io::write(&**self.waker, &1_u64.to_ne_bytes());
+    /// Describes the panic that has ended the worker. Only the first call gets it.
+    pub fn take_panic(&self) -> Option<String> {
+        self.task.take_panic()
     }
 }
 
 impl Drop for WorkerHandle {
     fn drop(&mut self) {
-        self.stop();
+        self.commands = None;
+        Arc::clone(&self.task).wake();
     }
 }
 
 struct Worker {
-    /// `None` until the kernel has granted an inotify instance.
+    /// `None` until the beacon has an inotify instance.
     engine: Option<Engine>,
+    /// `None` unless the engine has a rule with `catch_up`.
+    inventory_file: Option<InventoryFile>,
     overflow_warning: Option<String>,
     config: Config,
-    waker: Arc<PrivateFd<OwnedFd>>,
+    instances: Arc<Instances>,
     outbox: Arc<Mutex<Outbox>>,
     commands: Receiver<Command>,
-    /// Declared last so that it is dropped last: a closed channel proves that the inotify instance
-    /// is closed.
-    replies: Sender<bool>,
+    /// Declared last so that it is dropped last: a closed channel proves that the engine is gone.
+    replies: Sender<TickReply>,
 }
 
 impl Worker {
-    fn run(mut self) {
+    /// Obeys the commands that are waiting. If there are none, handles the events so far and runs
+    /// one batch of scans.
+    fn step(&mut self, waker: &Waker) -> NextStep {
+        let mut had_command = false;
         loop {
             match self.commands.try_recv() {
                 Ok(Command::Configure(config)) => self.configure(config),
-                Ok(Command::Tick(kind)) => self.tick(kind),
+                Ok(Command::Tick(kind)) => self.tick(kind, waker),
+                Ok(Command::Stop) => {
+                    self.stop();
+                    return NextStep::Never;
+                }
+                Ok(Command::Close) => {
+                    self.delete_inventory();
+                    return NextStep::Never;
+                }
                 #[cfg(test)]
                 Ok(Command::Run(function)) => function(),
-                Err(TryRecvError::Empty) => self.work_or_wait(),
-                Err(TryRecvError::Disconnected) => return,
+                Err(TryRecvError::Empty) => break,
+                Err(TryRecvError::Disconnected) => return NextStep::Never,
             }
+            had_command = true;
+        }
+        let Some(engine) = &mut self.engine else {
+            return NextStep::WhenWoken;
+        };
+        if !had_command {
+            engine.advance(1);
+        }
+        if engine.has_scans_to_run() {
+            NextStep::Soon
+        } else {
+            NextStep::WhenWoken
         }
     }
 
     fn configure(&mut self, config: Config) {
         lock(&self.outbox).backlog.set_bound(config.backlog);
-        if let Some(engine) = &mut self.engine {
-            engine.configure(&config.rules, config.job_folder.as_deref());
-        }
         self.config = config;
+        if let Some(engine) = &mut self.engine {
+            engine.configure(&self.config.rules, self.config.job_folder.as_deref());
+            self.configure_inventory();
+        }
     }
 
-    fn tick(&mut self, kind: TickKind) {
-        if self.engine.is_none() {
-            self.start_engine();
+    fn configure_inventory(&mut self) {
+        if !self.config.catches_up() {
+            self.delete_inventory();
+        } else if let (None, Some(path)) = (&self.inventory_file, &self.config.inventory) {
+            let file = InventoryFile::new(path.clone(), Arc::clone(&self.outbox));
+            self.inventory_file = Some(file.expect("the pool exists, since it runs this worker"));
         }
+    }
+
+    fn delete_inventory(&mut self) {
+        if let Some(file) = self.inventory_file.take() {
+            file.cancel_writes();
+        }
+        if let Some(path) = &self.config.inventory {
+            // Usually there is no such file.
+            let _ = fs::remove_file(path);
+        }
+    }
+
+    fn tick(&mut self, kind: TickKind, waker: &Waker) {
+        if self.engine.is_none() {
+            self.start_engine(waker);
+        }
+        let mut reply = TickReply::default();
         if let Some(engine) = &mut self.engine {
             engine.retry();
             engine.poll_for_changes();
@@ -179,48 +230,83 @@ impl Worker {
             if kind == TickKind::Due {
                 engine.rearm_oneshot();
             }
+            reply.is_in_state_run = engine.is_in_state_run();
+            reply.is_catching_up = engine.is_catching_up();
         }
         lock(&self.outbox).watches = self.engine.as_ref().map_or(0, Engine::watch_count);
-        let is_in_state_run = self.engine.as_ref().is_some_and(Engine::is_in_state_run);
-        // If the handle is gone, the next `try_recv` ends the thread.
-        let _ = self.replies.send(is_in_state_run);
+        // If the handle is gone, the next `try_recv` ends the worker. It may have been replaced, so
+        // it must not write the inventory any more.
+        if self.replies.send(reply).is_ok() {
+            self.update_inventory();
+        }
     }
 
-    fn start_engine(&mut self) {
-        let engine = match Engine::new(Arc::clone(&self.outbox)) {
-            Ok(engine) => self.engine.insert(engine),
+    fn start_engine(&mut self, waker: &Waker) {
+        let is_file = |rule: &Rule| {
+            lock(&self.outbox).last_access = Some(rule.path.as_path().into());
+            rule.path.is_file()
+        };
+        let group = if self.config.rules.iter().all(is_file) {
+            Group::Files
+        } else {
+            Group::Directories
+        };
+        let mut engine = match self.instances.lease(group, waker.clone()) {
+            Ok(lease) => Engine::new(Arc::clone(&self.outbox), lease, waker.clone()),
             Err(error) => return lock(&self.outbox).cannot_start(&error),
         };
         engine.configure(&self.config.rules, self.config.job_folder.as_deref());
+        self.configure_inventory();
+        if let Some(file) = &self.inventory_file {
+            match file.read() {
+                Ok(inventory) => engine.catch_up_from(inventory),
+                Err(error) => engine.announce_overflow(format!(
+                    "cannot tell what changed while the minion was down, because it cannot use {}: {error}",
+                    quote(file.path())
+                )),
+            }
+        }
         if let Some(warning) = self.overflow_warning.take() {
             engine.announce_overflow(warning);
         }
+        self.engine = Some(engine);
     }
 
-    /// Runs one batch of scans if any is pending. Otherwise sleeps until an event or a command
-    /// arrives.
-    fn work_or_wait(&mut self) {
-        if let Some(engine) = self
-            .engine
-            .as_mut()
-            .filter(|engine| engine.has_scans_to_run())
+    fn update_inventory(&mut self) {
+        let (Some(engine), Some(file)) = (&mut self.engine, &mut self.inventory_file) else {
+            return;
+        };
+        if file.is_ready()
+            && (engine.is_inventory_outdated() || file.is_behind())
+            && !(engine.is_catching_up() || engine.awaits_checksums())
+            && let Some(inventory) = engine.take_inventory()
         {
-            return engine.advance(1);
+            file.write_later(inventory, engine.take_has_reported());
         }
-        let waker = PollFd::from_borrowed_fd(self.waker.as_fd(), PollFlags::IN);
-        let mut sources = vec![waker];
-        sources.extend(
-            self.engine
-                .as_ref()
-                .map(|engine| PollFd::new(engine, PollFlags::IN)),
-        );
-        // A failed poll is a spurious wake-up: both sources are checked, and the loop comes back
-        // here.
-        let _ = poll(&mut sources, None);
-        let _ = poll(&mut sources[..1], Some(&BATCHING_DELAY));
-        let _ = rustix::io::read(&**self.waker, &mut [0; 8]);
-        if let Some(engine) = &mut self.engine {
-            engine.advance(0);
+        file.write_if_due();
+    }
+
+    fn stop(&mut self) {
+        let Some(engine) = &mut self.engine else {
+            return;
+        };
+        let deadline = Instant::now() + STOP_GRACE;
+        engine.advance(0);
+        while Instant::now() < deadline {
+            if !engine.has_scans_to_run() {
+                if !engine.awaits_checksums() {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            engine.advance(1);
+        }
+        let file = self.inventory_file.take();
+        let file = file.filter(|file| engine.is_inventory_outdated() || file.is_behind());
+        let last_write = file.and_then(|file| Some((file, engine.take_inventory()?)));
+        engine.abandon_checksums();
+        if let Some((file, inventory)) = last_write {
+            file.write_now(inventory);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Engine;
 use crate::watch::mask::READS;
-use crate::watch::os::own_listings::ListingTracker;
+use crate::watch::os::own_reads::ReadTracker;
 use crate::watch::rule::Rule;
 use crate::watch::state_runs::StateRuns;
 use crate::watch::tree::{NodeId, NodeKind, Scan};
@@ -19,9 +19,10 @@ impl Engine {
         self.drop_all_detached();
 
         if rules.iter().any(|rule| rule.mask.wants(READS)) {
-            self.own_listings.get_or_insert_with(ListingTracker::new);
+            self.own_reads
+                .get_or_insert_with(|| ReadTracker::new(self.waker.clone()));
         } else {
-            self.own_listings = None;
+            self.own_reads = None;
         }
         self.mounts
             .keep_list(rules.iter().any(|rule| rule.recurse || rule.auto_add));
@@ -48,6 +49,15 @@ impl Engine {
         for top in old {
             self.forget(top);
         }
+        let catches_up = |top| {
+            self.tree
+                .get(top)
+                .is_some_and(|node| node.rule.audit.catch_up)
+        };
+        self.catch_up.remaining.retain(|&top, _| catches_up(top));
+        self.is_inventory_outdated = true;
+        self.rename_sources
+            .keep(rules.iter().any(|rule| rule.audit.details));
     }
 
     fn change_rule(&mut self, top: NodeId, rule: &Rule) {

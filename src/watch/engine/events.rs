@@ -8,7 +8,7 @@ use inotify::EventMask;
 use super::{BACKLOG_ADVICE, Engine, Subscriber, Unhandled};
 use crate::watch::mask::{NAME_CHANGES, READS};
 use crate::watch::os::disk::{self, FileTime};
-use crate::watch::os::instance::KernelEvent;
+use crate::watch::os::inbox::KernelEvent;
 use crate::watch::queue::backlog::Origin;
 use crate::watch::tree::{NodeId, NodeKind, Scan};
 
@@ -25,6 +25,7 @@ impl Engine {
                 continue;
             }
             self.reporter.is_muted = self.is_in_state_run();
+            self.reporter.moved_from = self.rename_sources.find(event);
             subscribers.extend_from_slice(self.inotify.subscribers(event.watch));
             for subscriber in subscribers.drain(..) {
                 match subscriber {
@@ -38,6 +39,7 @@ impl Engine {
                     Subscriber::Node(_) | Subscriber::SymlinkHop(_) => {}
                 }
             }
+            self.reporter.moved_from = None;
             if self.reporter.flush(Origin::Kernel) {
                 self.overflow(BACKLOG_ADVICE);
             }
@@ -96,14 +98,13 @@ impl Engine {
         let event = &unhandled.events[index];
         let node = &self.tree[id];
         if event.change.intersects(READS)
-            && event.change.contains(EventMask::ISDIR)
-            && unhandled
-                .own_listings
-                .contains(&node.path.join(&*event.name))
+            && unhandled.own_reads.contains(&node.path_of(&event.name))
         {
             return;
         }
-        match node.kind {
+        self.rename_sources.note(&node.path, event);
+        self.note_change(id, &event.name, event.change);
+        match self.tree[id].kind {
             _ if event.name.is_empty() => self.on_self_event(id, event.change),
             NodeKind::Ancestor => self.on_ancestor_event(id, event),
             _ => self.on_directory_event(id, event, &unhandled.events[index + 1..]),

@@ -13,18 +13,24 @@ use crate::watch::os::disk::{FileTime, ListedEntry};
 use crate::watch::os::long_path::ShortPath;
 use crate::watch::tree::{Entry, Node, NodeId, NodeKind, Scan};
 
+/// A listed name, with its metadata if the scan needs that and the file still exists.
+pub type ListedFile = (ListedEntry, Option<Box<Metadata>>);
+
 impl Engine {
     pub(super) fn reconcile_directory(&mut self, id: NodeId, names: Vec<ListedEntry>, scan: Scan) {
         let node = &mut self.tree[id];
         let was_listed = node.entries().is_some();
-        let adds_new_dirs = node.rule.auto_add && scan != Scan::Silent;
+        let auto_add = node.rule.auto_add;
         let descends = node.rule.recurse || node.kind == NodeKind::Subdirectory;
         node.mark_listed(names.len());
         for name in vanished(node, &names) {
             self.report_vanished(id, &name);
         }
 
-        for (ListedEntry { name, is_dir }, meta) in with_metadata(&self.tree[id], names, scan) {
+        let files = with_metadata(&self.tree[id], names, scan);
+        let has_caught_up = !was_listed && self.catch_up_directory(id, &files);
+        let scan = if has_caught_up { Scan::Silent } else { scan };
+        for (ListedEntry { name, is_dir }, meta) in files {
             let known = self.tree[id].entry(&name);
             let is_new = known.is_none()
                 && match scan {
@@ -40,7 +46,9 @@ impl Engine {
                 self.report_if_changed(id, &name, meta, since);
             }
 
-            let is_wanted = is_dir && (descends || (is_new && adds_new_dirs));
+            let is_wanted = is_dir
+                && (descends || (auto_add && (is_new || self.was_watched_before(id, &name))));
+            let to_stamp = meta.map(|meta| (name.clone(), meta));
             match known {
                 Some(Entry { node: Some(_), .. }) => {}
                 // Without `auto_add`, a known but unwatched directory gets a node only when the
@@ -52,11 +60,20 @@ impl Engine {
                 }
                 _ => self.tree.add_name(id, name, is_dir),
             }
+            if let Some((name, meta)) = to_stamp {
+                self.note_scanned(id, &name, &meta, scan);
+            }
         }
     }
 
     /// Reports the events that a watch would have seen when `name` was created or moved in.
-    fn report_new(&mut self, id: NodeId, name: &OsStr, is_dir: bool, meta: Option<&Metadata>) {
+    pub(super) fn report_new(
+        &mut self,
+        id: NodeId,
+        name: &OsStr,
+        is_dir: bool,
+        meta: Option<&Metadata>,
+    ) {
         let node = &mut self.tree[id];
         let is_older_than_its_directory = || {
             let born = (meta.and_then(FileTime::btime), node.metadata().ok());
@@ -85,10 +102,16 @@ impl Engine {
         }
     }
 
-    /// A repair cannot tell a create or delete from a rename. It reports `change` if the mask has
-    /// that, and otherwise `rename`.
-    fn change_or_rename(&self, id: NodeId, change: EventMask, rename: EventMask) -> EventMask {
-        if self.sync_state == SyncState::Repairing && !self.tree[id].rule.mask.wants(change) {
+    /// A repair or a catch-up cannot tell a create or delete from a rename. It reports `change` if
+    /// the mask has that, and otherwise `rename`.
+    pub(super) fn change_or_rename(
+        &self,
+        id: NodeId,
+        change: EventMask,
+        rename: EventMask,
+    ) -> EventMask {
+        let is_in_doubt = self.sync_state == SyncState::Repairing || self.reporter.is_offline;
+        if is_in_doubt && !self.tree[id].rule.mask.wants(change) {
             rename
         } else {
             change
@@ -111,10 +134,14 @@ impl Engine {
         since: FileTime,
     ) {
         if FileTime::ctime(meta).is_since(since) {
-            // Report a write even if the mtime is old, because any writer can set the mtime back.
-            self.reporter.report_rewrite(&mut self.tree[id], name);
-            self.report_attributes(id, name, meta);
+            self.report_changed(id, name, meta);
         }
+    }
+
+    pub(super) fn report_changed(&mut self, id: NodeId, name: &OsStr, meta: &Metadata) {
+        // Report a write even if the mtime is old, because any writer can set the mtime back.
+        self.reporter.report_rewrite(&mut self.tree[id], name);
+        self.report_attributes(id, name, meta);
     }
 
     /// Reports that `name` is gone, after everything that was known to be below it.
@@ -162,14 +189,11 @@ pub fn vanished(dir: &Node, names: &[ListedEntry]) -> Vec<Box<OsStr>> {
         .collect()
 }
 
-/// Pairs each name with its metadata, oldest file first. A silent scan needs no metadata.
-fn with_metadata(
-    dir: &Node,
-    names: Vec<ListedEntry>,
-    scan: Scan,
-) -> Vec<(ListedEntry, Option<Box<Metadata>>)> {
+/// Pairs each name with its metadata, oldest file first. A silent scan needs no metadata, except
+/// for `catch_up`.
+fn with_metadata(dir: &Node, names: Vec<ListedEntry>, scan: Scan) -> Vec<ListedFile> {
     let mut entries: Vec<_> = names.into_iter().map(|name| (name, None)).collect();
-    if scan != Scan::Silent
+    if (scan != Scan::Silent || dir.rule.audit.catch_up)
         && let Ok(path) = ShortPath::to(&dir.path)
     {
         for (listed, meta) in &mut entries {
@@ -177,7 +201,7 @@ fn with_metadata(
                 .ok()
                 .map(Box::new);
         }
-        entries.sort_by_key(|(_, meta)| {
+        entries.sort_by_cached_key(|(_, meta)| {
             meta.as_deref()
                 .map(|meta| (creation_time(meta), meta.ino()))
         });

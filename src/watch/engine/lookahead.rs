@@ -10,7 +10,7 @@ use inotify::EventMask;
 
 use crate::watch::mask::{NAME_ADDED, NAME_CHANGES};
 use crate::watch::os::disk::ListedEntry;
-use crate::watch::os::instance::{KernelEvent, WatchId};
+use crate::watch::os::inbox::{KernelEvent, WatchId};
 use crate::watch::tree::Node;
 
 /// The unhandled events, with the first create, delete or rename of each name.

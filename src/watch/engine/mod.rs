@@ -10,40 +10,51 @@
 //!   first checks the renamed names against the disk (`verify`).
 //!
 //! Once in each tick it also polls for changes that have no event, such as mounts (`polling`).
-//! Every change goes through `reporter` to the backlog.
+//! Every change goes through `reporter` to the backlog, with details from `inspector` and
+//! `rename_sources`. For the option `catch_up`, `stamps` takes an inventory of the tree, and
+//! `catch_up` compares the next run's first scans with it.
 
+mod catch_up;
 mod configure;
 mod events;
+mod inspector;
 mod listing;
 mod lookahead;
 mod polling;
 mod reconcile;
+mod rename_sources;
 mod renames;
 mod reporter;
 mod roots;
 mod scan;
 mod scan_queue;
+mod stamps;
 #[cfg(test)]
 mod tests;
 mod verify;
 
 use std::ffi::OsStr;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use inotify::{EventMask, WatchMask};
 
+use self::catch_up::CatchUp;
 use self::polling::Poller;
+use self::rename_sources::RenameSources;
 use self::renames::DetachedNodes;
 use self::reporter::Reporter;
 use self::scan_queue::ScanQueue;
 use self::verify::Unverified;
+use super::details::Details;
 use super::os::disk::FileTime;
-use super::os::instance::{InotifyInstance, KernelEvent, WatchId};
+use super::os::inbox::{KernelEvent, WatchId};
+use super::os::instance::Interest;
+use super::os::instances::Lease;
 use super::os::mounts::Mounts;
-use super::os::own_listings::{ListedDirs, ListingTracker};
+use super::os::own_reads::{ReadPaths, ReadTracker};
+use super::os::watches::Watches;
 use super::queue::backlog::Origin;
 use super::queue::outbox::Outbox;
 use super::queue::packed::EventRef;
@@ -66,7 +77,7 @@ enum Subscriber {
 #[derive(Debug, Default)]
 struct Unhandled {
     events: Vec<KernelEvent>,
-    own_listings: ListedDirs,
+    own_reads: ReadPaths,
     /// The start time of the last read that emptied the kernel's queue.
     emptied_at: Option<FileTime>,
 }
@@ -83,7 +94,7 @@ enum SyncState {
 
 #[derive(Debug)]
 pub struct Engine {
-    inotify: InotifyInstance<Subscriber>,
+    inotify: Watches<Subscriber>,
     tree: Tree,
     /// The top node of each rule.
     tops: Vec<NodeId>,
@@ -97,37 +108,50 @@ pub struct Engine {
     sync_state: SyncState,
     state_runs: Option<StateRuns>,
     state_runs_watch: Option<WatchId>,
-    own_listings: Option<ListingTracker>,
+    own_reads: Option<ReadTracker>,
     mounts: Mounts,
     mounts_checked_at: FileTime,
     poller: Poller,
+    rename_sources: RenameSources,
+    catch_up: CatchUp,
+    /// Something under `catch_up` has changed since the inventory was last taken.
+    is_inventory_outdated: bool,
+    waker: Waker,
 }
 
 impl Engine {
-    pub fn new(outbox: Arc<Mutex<Outbox>>) -> io::Result<Self> {
-        Ok(Self {
-            inotify: InotifyInstance::open()?,
+    /// `waker` is woken when [`Self::advance`] has work that is not a scan.
+    pub fn new(outbox: Arc<Mutex<Outbox>>, lease: Lease, waker: Waker) -> Self {
+        Self {
+            inotify: Watches::new(lease),
             tree: Tree::default(),
             tops: Vec::new(),
             detached: DetachedNodes::default(),
             unverified: Unverified::new(),
             scan_queue: ScanQueue::default(),
-            reporter: Reporter::new(outbox),
+            reporter: Reporter::new(outbox, waker.clone()),
             unhandled: Unhandled::default(),
             handled_until: FileTime::now(),
             sync_state: SyncState::InSync,
             state_runs: None,
             state_runs_watch: None,
-            own_listings: None,
+            own_reads: None,
             mounts: Mounts::new(),
             mounts_checked_at: FileTime::now(),
             poller: Poller::new(),
-        })
+            rename_sources: RenameSources::default(),
+            catch_up: CatchUp::default(),
+            is_inventory_outdated: false,
+            waker,
+        }
     }
 
     /// Handles all queued events, and runs batches of pending scans until about `max_scans` are
     /// done.
     pub fn advance(&mut self, max_scans: usize) {
+        if self.reporter.release() {
+            self.overflow(BACKLOG_ADVICE);
+        }
         let was_in_state_run = self.is_in_state_run();
         self.read();
         self.handle_events();
@@ -144,18 +168,37 @@ impl Engine {
         if !self.scan_queue.has_reporting_scans() {
             self.sync_state = SyncState::InSync;
         }
+        self.finish_catch_up();
+        self.reporter.inspector.start_checksums();
     }
 
     pub fn has_scans_to_run(&self) -> bool {
-        !self.unverified.is_empty() || self.scan_queue.has_silent_scans() || self.may_report()
+        !self.unverified.is_empty()
+            || self.scan_queue.has_new_paths()
+            || (self.scan_queue.has_silent_scans() && self.may_walk())
+            || self.may_report()
+    }
+
+    /// Whether the first scans of subdirectories may run now. In a catch-up they report changes, so
+    /// they wait as a repair does.
+    fn may_walk(&self) -> bool {
+        !self.catch_up.is_comparing || self.reporter.has_room()
+    }
+
+    pub fn awaits_checksums(&self) -> bool {
+        !self.reporter.inspector.is_empty()
+    }
+
+    /// Puts the events that still wait for checksums into the backlog as they are.
+    pub fn abandon_checksums(&mut self) {
+        self.reporter.inspector.release(&self.reporter.outbox, true);
     }
 
     /// Whether a scan that reports changes may run now. A repair waits while the backlog is more
     /// than half full (backpressure).
     fn may_report(&self) -> bool {
         self.scan_queue.has_reporting_scans()
-            && (self.sync_state == SyncState::InSync
-                || lock(&self.reporter.outbox).backlog.is_half_empty())
+            && (self.sync_state == SyncState::InSync || self.reporter.has_room())
     }
 
     /// Retries a few of the scans that failed, and the watch on Salt's job folder.
@@ -189,10 +232,14 @@ impl Engine {
 
     fn watch_state_runs(&mut self) {
         if let (Some(runs), None) = (&mut self.state_runs, self.state_runs_watch) {
-            let (changes, flags) = (StateRuns::CHANGES, WatchMask::ONLYDIR);
+            let interest = Interest {
+                changes: StateRuns::CHANGES,
+                for_name: None,
+                flags: WatchMask::ONLYDIR,
+            };
             let watch = self
                 .inotify
-                .watch(runs.folder(), changes, flags, Subscriber::StateRuns);
+                .watch(runs.folder(), interest, Subscriber::StateRuns);
             self.state_runs_watch = watch.ok();
             runs.read_folder();
         }
@@ -209,8 +256,8 @@ impl Engine {
         let now = FileTime::now();
         let unhandled = &mut self.unhandled;
         let mut read = || self.inotify.read(&mut unhandled.events);
-        let is_emptied = match &self.own_listings {
-            Some(tracker) => tracker.during_read(&mut unhandled.own_listings, read),
+        let is_emptied = match &self.own_reads {
+            Some(tracker) => tracker.collect(&mut unhandled.own_reads, read),
             None => read(),
         };
         if is_emptied {
@@ -241,11 +288,19 @@ impl Engine {
         outbox.overflows += 1;
         outbox.warnings.push(warning);
         for &top in &self.tops {
+            let rule = &self.tree[top].rule;
+            let details = rule.audit.details.then(|| {
+                Arc::new(Details {
+                    time: Some(inspector::now()),
+                    ..Details::default()
+                })
+            });
             let event = EventRef {
                 change: EventMask::Q_OVERFLOW,
                 name: OsStr::new(""),
-                watched_path: &Arc::from(&*self.tree[top].rule.path),
+                watched_path: &Arc::from(&*rule.path),
                 coalesces: false,
+                details: details.as_ref(),
             };
             outbox.backlog.push(event, Origin::Kernel);
         }
@@ -303,12 +358,5 @@ impl Engine {
         for hop in hops {
             self.inotify.release(hop.watch, &Subscriber::SymlinkHop(id));
         }
-    }
-}
-
-impl AsFd for Engine {
-    /// Readable when there are events to handle.
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inotify.as_fd()
     }
 }

@@ -28,7 +28,10 @@ impl Engine {
         if !checks.is_empty() {
             self.read();
         }
-        let batch = self.scan_queue.next_batch(&mut self.tree, may_report);
+        let may_walk = self.may_walk();
+        let batch = self
+            .scan_queue
+            .next_batch(&mut self.tree, may_report, may_walk);
         let mut work = 1;
         let mut results = Vec::with_capacity(batch.len());
         for chunk in batch.chunks(SCAN_BATCH_SIZE) {
@@ -119,6 +122,7 @@ impl Engine {
             lookahead.rewind(node, names);
         }
         let has_no_error = found.error.is_none();
+        self.is_inventory_outdated |= node.rule.audit.catch_up && (has_no_error || !node.is_retry);
         match node.kind {
             NodeKind::Ancestor if has_no_error || names.is_some() => {
                 node.inode_id = found.meta.as_ref().map(InodeId::of);

@@ -13,7 +13,7 @@ use inotify::EventMask;
 
 use super::{Engine, Subscriber};
 use crate::watch::mask::NAME_CHANGES;
-use crate::watch::os::instance::{KernelEvent, WatchId};
+use crate::watch::os::inbox::{KernelEvent, WatchId};
 use crate::watch::tree::{NodeId, Scan};
 
 /// Why a directory's node has no parent.

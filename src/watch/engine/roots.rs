@@ -10,7 +10,7 @@ use inotify::EventMask;
 use super::Engine;
 use super::lookahead::Lookahead;
 use crate::watch::mask::with_dir_flag;
-use crate::watch::os::instance::KernelEvent;
+use crate::watch::os::inbox::KernelEvent;
 use crate::watch::tree::{Arrival, InodeId, NodeId, NodeKind, Scan};
 
 /// How the inode at a root's path left it.
@@ -84,6 +84,7 @@ impl Engine {
             && (change.contains(EventMask::ISDIR) || !node.rule.mask.onlydir)
         {
             node.arrival = Some(arrival);
+            node.moved_from.clone_from(&self.reporter.moved_from);
             self.reporter.report_self(node, change);
         }
     }
@@ -143,6 +144,16 @@ impl Engine {
             self.report_departure(id, Departure::Deleted);
             return self.forget_contents(id);
         };
+        if scan == Scan::Silent && self.tree[id].is_unscanned() {
+            self.catch_up_root(id, meta);
+        }
+        self.note_scanned(id, OsStr::new(""), meta, scan);
+        self.reporter.moved_from = self.tree[id].moved_from.take();
+        self.compare_root(id, meta, scan, lookahead);
+        self.reporter.moved_from = None;
+    }
+
+    fn compare_root(&mut self, id: NodeId, meta: &Metadata, scan: Scan, lookahead: &Lookahead) {
         let inode_id = InodeId::of(meta);
         let former = self.tree[id].inode_id;
         if former == Some(inode_id) {

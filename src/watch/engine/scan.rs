@@ -9,9 +9,10 @@ use std::io;
 use inotify::{EventMask, WatchMask};
 
 use super::{Engine, Subscriber};
-use crate::watch::mask::NAME_CHANGES;
+use crate::watch::mask::{EDITS, NAME_CHANGES};
 use crate::watch::os::disk::{self, ListedEntry};
-use crate::watch::os::instance::WatchId;
+use crate::watch::os::inbox::WatchId;
+use crate::watch::os::instance::Interest;
 use crate::watch::tree::{Node, NodeId, NodeKind, SymlinkHop};
 
 /// What a scan found at a node's path. The node is subscribed to these watches as well as its old
@@ -47,12 +48,14 @@ impl Engine {
         let mut found = ScanResult::default();
         if node.follows_links() {
             disk::trace_link(&node.path, |dir, name| {
-                let watch = self.inotify.watch(
-                    dir,
-                    NAME_CHANGES,
-                    WatchMask::ONLYDIR,
-                    Subscriber::SymlinkHop(id),
-                );
+                let interest = Interest {
+                    changes: EventMask::empty(),
+                    for_name: Some((name, NAME_CHANGES)),
+                    flags: WatchMask::ONLYDIR,
+                };
+                let watch = self
+                    .inotify
+                    .watch(dir, interest, Subscriber::SymlinkHop(id));
                 if let Some(watch) = found.record_error(watch) {
                     let path = dir.join(name);
                     found.hops.push(SymlinkHop { watch, path });
@@ -87,9 +90,8 @@ impl Engine {
     /// watch.
     pub(super) fn place_watch(&mut self, id: NodeId) -> io::Result<WatchId> {
         let node = &self.tree[id];
-        let (changes, flags) = watch_mask(node);
         self.inotify
-            .watch(&node.path, changes, flags, Subscriber::Node(id))
+            .watch(&node.path, interest(node), Subscriber::Node(id))
     }
 
     pub(super) fn discard(&mut self, id: NodeId, found: ScanResult) {
@@ -97,26 +99,43 @@ impl Engine {
     }
 }
 
-/// The events and flags of a node's watch: what the tree needs, plus what the rule asks for.
-fn watch_mask(node: &Node) -> (EventMask, WatchMask) {
-    let mask = node.rule.mask;
+/// What a node needs from its watch: the events for the tree, and those that the rule asks for.
+fn interest(node: &Node) -> Interest<'_> {
+    let (mask, audit) = (node.rule.mask, node.rule.audit);
     let configured = mask.changes & EventMask::from_bits_truncate(libc::IN_ALL_EVENTS);
-    let changes = match node.kind {
-        // Only the parent directory's watch sees a new file being closed before the file has its
-        // own watch.
-        NodeKind::Ancestor if node.is_parent_of_root() => {
-            NAME_CHANGES | (configured & EventMask::CLOSE_WRITE)
+    let (mut changes, mut for_name) = (EventMask::empty(), None);
+    if node.kind == NodeKind::Ancestor {
+        let mut for_segment = NAME_CHANGES;
+        if node.is_parent_of_root() {
+            // Only the parent directory's watch sees a new file being closed before the file has
+            // its own watch.
+            for_segment |= configured & EventMask::CLOSE_WRITE;
+            // A rename to the configured path begins under another name.
+            changes.set(EventMask::MOVED_FROM, audit.details);
         }
-        NodeKind::Ancestor => NAME_CHANGES,
-        NodeKind::Root | NodeKind::Subdirectory => NAME_CHANGES | EventMask::MOVE_SELF | configured,
-    };
+        if node.segment().is_wildcard() {
+            changes |= for_segment;
+        } else {
+            for_name = Some((node.segment().name.as_os_str(), for_segment));
+        }
+    } else {
+        changes = NAME_CHANGES | EventMask::MOVE_SELF | configured;
+        if audit.catch_up && mask.wants(EDITS) {
+            // Every edit changes the file's stamp, which would pass for an offline change.
+            changes |= EDITS;
+        }
+    }
     let mut flags = WatchMask::empty();
     flags.set(WatchMask::DONT_FOLLOW, !node.follows_links());
     flags.set(
         WatchMask::ONLYDIR,
         node.kind != NodeKind::Root || mask.onlydir,
     );
-    (changes, flags)
+    Interest {
+        changes,
+        for_name,
+        flags,
+    }
 }
 
 /// The names in an ancestor that match its segment. If a name is spelled exactly like the wildcard,

@@ -28,6 +28,10 @@ impl ScanQueue {
         !(self.new_paths.is_empty() && self.initial_walk.is_empty())
     }
 
+    pub fn has_new_paths(&self) -> bool {
+        !self.new_paths.is_empty()
+    }
+
     pub fn has_reporting_scans(&self) -> bool {
         !(self.full.is_empty() && self.rescans.is_empty())
     }
@@ -58,7 +62,8 @@ impl ScanQueue {
     }
 
     /// Removes the next nodes to scan. Unless `may_report`, they are only nodes with silent scans.
-    pub fn next_batch(&mut self, tree: &mut Tree, may_report: bool) -> Vec<NodeId> {
+    /// Unless `may_walk`, they are not those of the initial walk.
+    pub fn next_batch(&mut self, tree: &mut Tree, may_report: bool, may_walk: bool) -> Vec<NodeId> {
         let mut batch = Vec::new();
         if may_report {
             batch = std::mem::take(&mut self.full);
@@ -67,7 +72,7 @@ impl ScanQueue {
         for queue in [
             Some(&mut self.new_paths),
             rescans,
-            Some(&mut self.initial_walk),
+            Some(&mut self.initial_walk).filter(|_| may_walk),
         ]
         .into_iter()
         .flatten()

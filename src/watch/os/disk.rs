@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io;
 use std::mem::MaybeUninit;
+use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -13,9 +14,11 @@ use std::time::UNIX_EPOCH;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use sha2::{Digest, Sha256};
 
 use super::long_path::ShortPath;
-use super::own_listings;
+use super::own_reads;
 
 /// The kernel's limit on the symlinks followed in one path lookup. See `path_resolution(7)`.
 const MAX_SYMLINKS: usize = 40;
@@ -78,6 +81,58 @@ impl FileTime {
     }
 }
 
+impl From<(i64, i64)> for FileTime {
+    fn from((seconds, nanos): (i64, i64)) -> Self {
+        Self { seconds, nanos }
+    }
+}
+
+impl From<FileTime> for (i64, i64) {
+    fn from(time: FileTime) -> Self {
+        (time.seconds, time.nanos)
+    }
+}
+
+/// A hash of a file's inode number, size and ctime. It changes whenever the file does, even if the
+/// writer puts the mtime back. Inventories store it, so its formula is part of their format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp(NonZeroU32);
+
+impl Stamp {
+    /// Matches no file. It marks a change that has not been reported.
+    pub const UNREPORTED: Self = Self(NonZeroU32::MIN);
+
+    pub fn of(meta: &Metadata) -> Self {
+        let digest = Sha256::new()
+            .chain_update(meta.ino().to_le_bytes())
+            .chain_update(meta.len().to_le_bytes())
+            .chain_update(meta.ctime().to_le_bytes())
+            .chain_update(meta.ctime_nsec().to_le_bytes())
+            .finalize();
+        let hash = u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]);
+        Self(Self::UNREPORTED.0.saturating_add(hash.max(1)))
+    }
+
+    /// `None` if the file has changed so recently that a further change could get the same ctime.
+    pub fn if_settled(meta: &Metadata) -> Option<Self> {
+        let (ctime, now) = (FileTime::ctime(meta), FileTime::now());
+        let is_recent = ctime.is_since(now) && ctime.seconds <= now.seconds + 1;
+        (!is_recent).then(|| Self::of(meta))
+    }
+}
+
+impl Serialize for Stamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Stamp {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        NonZeroU32::deserialize(deserializer).map(Self)
+    }
+}
+
 /// One name in a directory listing.
 #[derive(Debug)]
 pub struct ListedEntry {
@@ -90,6 +145,15 @@ pub fn lstat(path: &Path) -> io::Result<Metadata> {
     fs::symlink_metadata(&*ShortPath::to(path)?)
 }
 
+/// Like [`fs::metadata`] with `follow`, and otherwise like [`lstat`].
+pub fn stat(path: &Path, follow: bool) -> io::Result<Metadata> {
+    if follow {
+        fs::metadata(&*ShortPath::to(path)?)
+    } else {
+        lstat(path)
+    }
+}
+
 /// Opens `dir` and passes it to `read`. No beacon of this process reports that access.
 fn with_open_dir<T>(
     dir: &Path,
@@ -99,15 +163,17 @@ fn with_open_dir<T>(
     let mut flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     flags.set(OFlags::NOFOLLOW, !follow);
     let path = ShortPath::to(dir)?;
-    own_listings::track(dir, || {
-        let open = |flags| rustix::fs::open(&*path, flags, Mode::empty());
-        // Updating the atime would cost a disk write for each directory. Only root and the owner
-        // may use `O_NOATIME`.
-        read(match open(flags | OFlags::NOATIME) {
-            Err(Errno::PERM) => open(flags),
-            opened => opened,
-        }?)
-    })
+    own_reads::track(dir, || read(open_keeping_atime(&path, flags)?))
+}
+
+/// Updating the atime would cost a disk write for each file, and show our read to an auditor.
+pub fn open_keeping_atime(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+    let open = |flags| rustix::fs::open(path, flags, Mode::empty());
+    // Only root and the owner may use `O_NOATIME`.
+    Ok(match open(flags | OFlags::NOATIME) {
+        Err(Errno::PERM) => open(flags),
+        opened => opened,
+    }?)
 }
 
 /// Waits until every create, delete or rename that is in progress in `dir` has queued its inotify

@@ -7,10 +7,11 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::sys::fork::PrivateFd;
+use crate::sys::fork::{PerProcess, PrivateFd, lock};
 
 const TABLE: &str = "/proc/self/mountinfo";
 
@@ -21,19 +22,58 @@ struct Mount {
     point: PathBuf,
 }
 
+/// The mount table as all beacons of this process see it, so that they need only one descriptor.
+#[derive(Debug, Default)]
+struct Table {
+    /// `None` before the first use, and while `/proc` is not mounted.
+    file: Option<PrivateFd<File>>,
+    /// Grows with each change.
+    version: u64,
+    /// The mounts of this version, while any beacon holds them.
+    list: Weak<HashSet<Mount>>,
+}
+
+impl Table {
+    fn current() -> MutexGuard<'static, Self> {
+        static SHARED: PerProcess<Mutex<Table>> = PerProcess::new();
+        let mut table = lock(SHARED.get_or_init(Mutex::default));
+        if table.has_changed() {
+            table.version += 1;
+            table.list = Weak::new();
+        }
+        table
+    }
+
+    fn has_changed(&mut self) -> bool {
+        let Some(file) = &self.file else {
+            self.file = open();
+            return true;
+        };
+        let mut sources = [PollFd::new(&**file, PollFlags::PRI)];
+        poll(&mut sources, Some(&Timespec::default())) != Ok(0)
+    }
+
+    fn list(&mut self) -> Option<Arc<HashSet<Mount>>> {
+        let list = self.list.upgrade().or_else(|| read().map(Arc::new))?;
+        self.list = Arc::downgrade(&list);
+        Some(list)
+    }
+}
+
+/// One beacon's view of the mount table.
 #[derive(Debug)]
 pub struct Mounts {
-    /// `None` while `/proc` is not mounted.
-    table: Option<PrivateFd<File>>,
+    /// The table's version at the last check.
+    version: u64,
     /// The mounts at the last check. Kept only on request, because a container host has thousands
     /// and changes them all the time.
-    list: Option<HashSet<Mount>>,
+    list: Option<Arc<HashSet<Mount>>>,
 }
 
 impl Mounts {
     pub fn new() -> Self {
         Self {
-            table: open(),
+            version: Table::current().version,
             list: None,
         }
     }
@@ -42,7 +82,8 @@ impl Mounts {
     /// nothing.
     pub fn keep_list(&mut self, is_needed: bool) {
         if is_needed {
-            self.list.get_or_insert_with(|| read().unwrap_or_default());
+            self.list
+                .get_or_insert_with(|| Table::current().list().unwrap_or_default());
         } else {
             self.list = None;
         }
@@ -50,18 +91,14 @@ impl Mounts {
 
     /// Whether anything may have been mounted or unmounted since the last call.
     pub fn have_changed(&mut self) -> bool {
-        let Some(table) = &self.table else {
-            self.table = open();
-            return true;
-        };
-        let mut sources = [PollFd::new(&**table, PollFlags::PRI)];
-        poll(&mut sources, Some(&Timespec::default())) != Ok(0)
+        let version = Table::current().version;
+        std::mem::replace(&mut self.version, version) != version
     }
 
     /// The mount points that were mounted or unmounted since the last call.
     pub fn changed_points(&mut self) -> Vec<PathBuf> {
         if let Some(list) = &mut self.list
-            && let Some(now) = read()
+            && let Some(now) = Table::current().list()
         {
             let before = std::mem::replace(list, now);
             let changed = before.symmetric_difference(list);

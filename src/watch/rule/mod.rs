@@ -31,6 +31,17 @@ pub enum RuleError {
     BadRegex(String, Box<fancy_regex::Error>),
 }
 
+/// The options that add to what a rule reports. Stock's beacon has none of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Audit {
+    /// Add the time, the file's attributes and the source of a rename to each event.
+    pub details: bool,
+    /// Add the file's SHA-256.
+    pub checksum: bool,
+    /// Report what has changed while the minion was down.
+    pub catch_up: bool,
+}
+
 /// A rule's options as configured, before validation.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -39,6 +50,7 @@ pub struct Options {
     pub recurse: bool,
     pub auto_add: bool,
     pub coalesce: bool,
+    pub audit: Audit,
     /// Prefixes, or wildcards if they have a `*`.
     pub exclude: Vec<String>,
     pub exclude_regex: Vec<String>,
@@ -53,6 +65,7 @@ pub struct Rule {
     pub recurse: bool,
     pub auto_add: bool,
     pub coalesce: bool,
+    pub audit: Audit,
     excludes: Vec<Exclude>,
 }
 
@@ -78,6 +91,7 @@ impl Rule {
             recurse: options.recurse,
             auto_add: options.auto_add,
             coalesce: options.coalesce,
+            audit: options.audit,
             excludes,
         })
     }

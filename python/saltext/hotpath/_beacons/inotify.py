@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import time
@@ -31,6 +32,7 @@ class InotifyBeacon(Beacon):
         super().__init__(name)
         self._watcher = Watcher()
         self._files = inotify_config.Files({}, {})
+        self._settings: Settings | None = None
         self._applied: object = None
         self._tick_kind: Literal["waiting", "due", "state_run"] = "waiting"
         self._backlog_limit = 0
@@ -42,20 +44,29 @@ class InotifyBeacon(Beacon):
         return inotify_config.parse_files(settings)
 
     def configure(self, settings: Settings, opts: config.Opts) -> None:
-        files = self.parse(settings)
+        files = self._files if settings is self._settings else self.parse(settings)
         backlog = config.INOTIFY_BACKLOG.read(opts)
         job_folder = None
         if settings.get("disable_during_state_run"):
             job_folder = os.path.join(opts["cachedir"], "proc")
         if self._applied != (files, backlog, job_folder):
             rules = list(files.rules.values())
-            self._watcher.configure(rules, job_folder=job_folder, backlog=backlog)
+            self._watcher.configure(
+                rules, job_folder=job_folder, backlog=backlog, inventory=self._inventory_file(opts)
+            )
             for path, problem in files.skipped.items():
                 if self._files.skipped.get(path) != problem:
                     message = "The beacon %r skips the path %.500r, because its config %s."
                     log.error(message, self.name, path, problem)
             self._files, self._applied = files, (files, backlog, job_folder)
             self._backlog_limit = backlog
+        self._settings = settings
+
+    def _inventory_file(self, opts: config.Opts) -> str:
+        # A beacon's name can hold slashes, and proxies can share a cachedir.
+        owner = ascii((str(opts.get("id")), str(self.name))).encode()
+        name = hashlib.sha256(owner).hexdigest()[:32]
+        return os.path.join(opts["cachedir"], "hotpath-inventories", name)
 
     def on_due(self, functions: Mapping[str, Any]) -> None:
         self._tick_kind = "due"
@@ -63,10 +74,12 @@ class InotifyBeacon(Beacon):
     def on_skipped_for_state_run(self) -> None:
         self._tick_kind = "state_run"
 
+    def begin_end_tick(self) -> None:
+        self._watcher.begin_tick(self._tick_kind)
+
     def end_tick(self) -> None:
         kind, self._tick_kind = self._tick_kind, "waiting"
-        for warning in self._watcher.tick(kind):
-            log.warning("The beacon %r %s", self.name, warning)
+        self._log(self._watcher.tick(kind))
 
     def take(self, budget: ByteBudget) -> tuple[list[Event], int]:
         return self._watcher.take(budget.share, budget.limit, budget.max_event, budget.overhead)
@@ -78,11 +91,22 @@ class InotifyBeacon(Beacon):
                 self._timestamps[timestamp_key] = time.time()
         return {
             "paths": list(self._files.rules),
+            "skipped_paths": dict(self._files.skipped),
             "backlog_limit": self._backlog_limit,
             **self._stats,
             "stalled": bool(self._stats["stalled"]),
             **self._timestamps,
         }
+
+    def begin_stop(self) -> None:
+        self._watcher.begin_stop()
+
+    def finish_stop(self, seconds: float) -> None:
+        self._log(self._watcher.finish_stop(seconds))
+
+    def _log(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            log.warning("The beacon %r %s", self.name, warning)
 
     def close(self) -> None:
         self._watcher.close()

@@ -6,7 +6,6 @@ import copy
 import functools
 import re
 import unicodedata
-from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +18,11 @@ if TYPE_CHECKING:
 
 #: Stock accepts these only in the mask. We also accept them as options.
 _FLAGS = ("dont_follow", "excl_unlink", "oneshot", "onlydir")
-_OPTIONS = frozenset({"mask", "recurse", "auto_add", "exclude", "coalesce", *_FLAGS})
+#: Stock ignores these, both beside ``files`` and under a path.
+AUDIT_OPTIONS = ("details", "checksum", "catch_up")
+#: Beside ``files`` these apply to every path, unless the path has its own value.
+_SWITCHES = ("coalesce", *AUDIT_OPTIONS)
+_OPTIONS = frozenset({"mask", "recurse", "auto_add", "exclude", *_SWITCHES, *_FLAGS})
 
 
 class Files(NamedTuple):
@@ -38,9 +41,10 @@ def _invalid(problem: str) -> InvalidConfigError:
     return InvalidConfigError(f"Configuration for inotify beacon {problem}.")
 
 
-#: The most recent results of `parse_files`. Salt validates each beacon in every tick, and comparing
-#: a config is far cheaper than parsing it.
-_cache: deque[tuple[Any, bool, Files]] = deque(maxlen=256)
+#: The most recent results of `parse_files`, with their input, by the text of that input. Salt
+#: validates each beacon in every tick, and looking up a config is far cheaper than parsing it.
+_cache: dict[str, tuple[object, Files]] = {}
+_MAX_CACHED = 4096
 
 
 def parse_files(settings: Settings) -> Files:
@@ -49,23 +53,43 @@ def parse_files(settings: Settings) -> Files:
         raise _invalid("must include files")
     if not isinstance(settings["files"], Mapping):
         raise _invalid("invalid, files must be a dict")
-    coalesce = bool(config.as_bool(settings.get("coalesce")))
-    for cached_config, cached_coalesce, cached in _cache:
-        if cached_config == settings["files"] and cached_coalesce == coalesce:
-            return cached
+    switches = _parse_switches(settings, dict.fromkeys(_SWITCHES, False))
+    given = (settings["files"], switches)
+    cached = _cache.get(key := repr(given))
+    if cached and cached[0] == given:
+        return cached[1]
     parsed = Files({}, {})
     for path, options in settings["files"].items():
         try:
-            parsed.rules[str(path)] = _parse_rule(path, options, coalesce)
+            parsed.rules[str(path)] = _parse_rule(path, options, switches)
         except _UnusablePathError as error:
             parsed.skipped[str(path)] = str(error)
     if parsed.skipped and not parsed.rules:
         raise _invalid(next(iter(parsed.skipped.values())))
-    _cache.appendleft((copy.deepcopy(settings["files"]), coalesce, parsed))
+    if len(_cache) >= _MAX_CACHED:
+        del _cache[next(iter(_cache))]
+    _cache[key] = (copy.deepcopy(given), parsed)
     return parsed
 
 
-def _parse_rule(path: object, options: object, coalesce: bool) -> WatchRule:
+def _parse_switches(options: Mapping[str, Any], defaults: dict[str, bool]) -> dict[str, bool]:
+    given = (name for name in _SWITCHES if name in options)
+    return {**defaults, **{name: _parse_switch(name, options[name]) for name in given}}
+
+
+def _parse_switch(name: str, value: object) -> bool:
+    is_on = config.as_bool(value)
+    # Stock accepts any value of `coalesce`.
+    if is_on is not None or value in (None, "") or name == "coalesce":
+        return bool(is_on)
+    if name != "checksum":
+        raise _invalid(f"has {name} set to {value!r}, which is neither true nor false")
+    if str(value).strip().lower() not in ("sha256", "sha-256"):
+        raise _invalid(f"has checksum set to {value!r}, but the only checksum is sha256")
+    return True
+
+
+def _parse_rule(path: object, options: object, switches: dict[str, bool]) -> WatchRule:
     from saltext.hotpath._native import WatchRule
 
     if not isinstance(options, Mapping):
@@ -78,15 +102,13 @@ def _parse_rule(path: object, options: object, coalesce: bool) -> WatchRule:
     for name in options:
         if name not in _OPTIONS:
             log_once.warning(f"The inotify beacon ignores the unknown option {name!r} of {path!r}")
-    if "coalesce" in options:
-        coalesce = bool(config.as_bool(options["coalesce"]))
     flags = [flag for flag in _FLAGS if flag in options and config.as_bool(options[flag])]
     rule = functools.partial(
         WatchRule,
         mask=[*_parse_mask(options.get("mask", [])), *flags],
         recurse=options.get("recurse", False),
         auto_add=options.get("auto_add", False),
-        coalesce=coalesce,
+        **_parse_switches(options, switches),
     )
     try:
         # Check the mask alone first, because for a bad mask stock refuses the whole beacon.

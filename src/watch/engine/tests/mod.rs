@@ -1,17 +1,19 @@
 //! Tests of the engine on the real kernel, but without the worker thread. The engine reads no event
 //! until a test advances it, which is the worst case of each race.
 
+mod catch_up;
 mod load;
 mod model;
 mod paths;
 mod renames;
+mod sharing;
 mod trees;
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::TempDir;
@@ -19,6 +21,7 @@ use tempfile::TempDir;
 use super::Engine;
 use crate::sys::fork::lock;
 use crate::watch::os::disk::FileTime;
+use crate::watch::os::instances::{Group, Instances};
 use crate::watch::queue::outbox::Outbox;
 use crate::watch::{ByteBudget, Options, Report, Rule};
 
@@ -46,11 +49,17 @@ impl Fixture {
     }
 
     fn in_folder(folder: Arc<TempDir>) -> Self {
+        Self::sharing(folder, &Instances::without_reader(1, 1).unwrap())
+    }
+
+    fn sharing(folder: Arc<TempDir>, instances: &Arc<Instances>) -> Self {
+        let waker = Waker::noop();
+        let lease = instances.lease(Group::Directories, waker.clone()).unwrap();
         let outbox = Arc::<Mutex<Outbox>>::default();
         lock(&outbox).backlog.set_bound(1_000_000);
         Self {
             folder,
-            engine: Engine::new(Arc::clone(&outbox)).unwrap(),
+            engine: Engine::new(Arc::clone(&outbox), lease, waker.clone()),
             outbox,
             job_folder: None,
         }
@@ -58,6 +67,12 @@ impl Fixture {
 
     /// Each rule is a path and then words: mask names, options, and `-PREFIX` for an exclude.
     fn configure<S: AsRef<str>>(&mut self, rules: &[S]) {
+        self.set_rules(rules);
+        self.engine.advance(usize::MAX);
+    }
+
+    /// Like [`Self::configure`], but runs no scan.
+    fn set_rules<S: AsRef<str>>(&mut self, rules: &[S]) {
         let rules = rules.iter().map(|rule| {
             let mut words = rule.as_ref().split_whitespace();
             let mut options = Options {
@@ -68,6 +83,7 @@ impl Fixture {
                 match (word, word.strip_prefix('-')) {
                     ("recurse", _) => options.recurse = true,
                     ("auto_add", _) => options.auto_add = true,
+                    ("catch_up", _) => options.audit.catch_up = true,
                     (_, Some(exclude)) => options.exclude.push(exclude.into()),
                     _ => options.mask.push(word.into()),
                 }
@@ -76,7 +92,6 @@ impl Fixture {
         });
         let rules: Vec<_> = rules.collect();
         self.engine.configure(&rules, self.job_folder.as_deref());
-        self.engine.advance(usize::MAX);
     }
 
     /// Configures the engine, after making sure that existing files have older timestamps than
@@ -122,10 +137,8 @@ impl Fixture {
 
     /// The number of watches by the kernel's count, without those on the folder and its ancestors.
     fn watches(&self) -> usize {
-        let descriptor = self.engine.as_fd().as_raw_fd();
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).unwrap();
         let above = self.folder.path().ancestors().count();
-        info.matches("inotify wd:").count().saturating_sub(above)
+        self.engine.inotify.count_in_kernel().saturating_sub(above)
     }
 
     fn path(&self, path: &str) -> PathBuf {

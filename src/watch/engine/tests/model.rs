@@ -7,13 +7,12 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
-use inotify::EventMask;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 
 use super::Fixture;
 use crate::sys::fork::lock;
-use crate::watch::os::instance::KernelEvent;
+use crate::watch::os::inbox::KernelEvent;
 use crate::watch::tree::NodeKind;
 
 const CHANGES: [&str; 4] = ["create", "delete", "modify", "close_write"];
@@ -55,7 +54,7 @@ impl ModelRule {
 }
 
 #[derive(Clone, Debug)]
-enum Operation {
+pub enum Operation {
     Mkdir(String),
     Write(String),
     Remove(String),
@@ -66,7 +65,7 @@ enum Operation {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Shuffle {
+pub enum Shuffle {
     Exchange,
     RenameOver,
     MoveInto,
@@ -102,12 +101,7 @@ impl Interruption {
             Self::Scan => engine.advance(1),
             Self::KernelOverflow(index) => {
                 events.truncate(index.index(events.len() + 1));
-                events.push(KernelEvent {
-                    watch: -1,
-                    change: EventMask::Q_OVERFLOW,
-                    cookie: 0,
-                    name: Box::default(),
-                });
+                events.push(KernelEvent::overflow());
             }
             Self::Bound(bound) => lock(&fixture.outbox).backlog.set_bound(*bound),
         }
@@ -134,7 +128,7 @@ fn rules() -> impl Strategy<Value = Vec<ModelRule>> {
     prop::collection::vec(rule, 1..4)
 }
 
-fn operation() -> impl Strategy<Value = Operation> {
+pub fn operation() -> impl Strategy<Value = Operation> {
     let path = || "(w|w|w|out)(/[ab]){1,3}";
     let shuffle = prop_oneof![
         3 => Just(Shuffle::Exchange),
@@ -176,7 +170,7 @@ fn is_within(path: &str, dir: &str) -> bool {
 
 /// The events that one burst must cause, and those that it may cause.
 #[derive(Debug, Default)]
-struct Model {
+pub struct Model {
     required: Vec<(&'static str, String)>,
     /// The changes that may be reported but need not be.
     allowed: Vec<(&'static str, String)>,
@@ -185,7 +179,7 @@ struct Model {
 }
 
 impl Model {
-    fn apply(&mut self, fixture: &Fixture, operation: &Operation) {
+    pub fn apply(&mut self, fixture: &Fixture, operation: &Operation) {
         let exists = |path: &str| fixture.path(path).exists();
         let has_parent = |path: &str| fixture.path(path).parent().unwrap().is_dir();
         match operation {
@@ -307,7 +301,7 @@ impl Model {
 }
 
 /// `path` and everything below it.
-fn walk(fixture: &Fixture, path: &str) -> Vec<String> {
+pub fn walk(fixture: &Fixture, path: &str) -> Vec<String> {
     let names = fs::read_dir(fixture.path(path)).into_iter().flatten();
     let below = names.flat_map(|entry| {
         let name = entry.unwrap().file_name();
@@ -375,7 +369,7 @@ fn known_entries(fixture: &Fixture) -> BTreeSet<(PathBuf, bool)> {
         .collect()
 }
 
-const INITIAL_TREE: &str = "w/a/a/ w/a/b/a/ w/b out/a/b out/b/a/";
+pub const INITIAL_TREE: &str = "w/a/a/ w/a/b/a/ w/b out/a/b out/b/a/";
 
 proptest! {
     #![proptest_config(crate::seeded(400))]

@@ -56,11 +56,11 @@ impl WatchRule {
 }
 
 #[pyclass(frozen, module = "saltext.hotpath._native")]
-struct Watcher(ProcessLocal<Mutex<watch::Watcher>>);
+pub struct Watcher(ProcessLocal<Mutex<watch::Watcher>>);
 
 impl Watcher {
     /// Runs `work` on the locked watcher, with the GIL released.
-    fn without_gil<T: Send>(
+    pub fn without_gil<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(MutexGuard<'_, watch::Watcher>) -> T + Send,
@@ -123,18 +123,7 @@ impl Watcher {
             overhead,
         };
         let (reports, cost) = self.without_gil(py, |watcher| watcher.take(budget))?;
-        let (mut tag, mut change) = (StringCache::new(py), StringCache::new(py));
-        let events = reports.into_iter().map(|report| {
-            let event = PyDict::new(py);
-            event.set_item(intern!(py, "tag"), tag.string(report.tag))?;
-            event.set_item(intern!(py, "path"), report.path)?;
-            event.set_item(intern!(py, "change"), change.string(report.change))?;
-            if let Some(details) = &report.details {
-                add_details(&event, details)?;
-            }
-            Ok(event)
-        });
-        Ok((events.collect::<PyResult<_>>()?, cost))
+        Ok((to_events(py, reports)?, cost))
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<BTreeMap<&'static str, usize>> {
@@ -155,6 +144,21 @@ impl Watcher {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.without_gil(py, |mut watcher| watcher.close())
     }
+}
+
+pub fn to_events(py: Python<'_>, reports: Vec<watch::Report>) -> PyResult<Vec<Bound<'_, PyDict>>> {
+    let (mut tag, mut change) = (StringCache::new(py), StringCache::new(py));
+    let events = reports.into_iter().map(|report| {
+        let event = PyDict::new(py);
+        event.set_item(intern!(py, "tag"), tag.string(report.tag))?;
+        event.set_item(intern!(py, "path"), report.path)?;
+        event.set_item(intern!(py, "change"), change.string(report.change))?;
+        if let Some(details) = &report.details {
+            add_details(&event, details)?;
+        }
+        Ok(event)
+    });
+    events.collect()
 }
 
 fn add_details(event: &Bound<'_, PyDict>, details: &watch::Details) -> PyResult<()> {

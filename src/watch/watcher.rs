@@ -12,6 +12,7 @@ use super::queue::backlog::{ByteBudget, Report};
 use super::queue::outbox::Outbox;
 use super::text::quote;
 use super::worker::{Command, Config, TickKind, TickReply, WorkerHandle};
+use crate::journal::Mirror;
 use crate::sys::fork::lock;
 
 /// How long the minion's loop waits for the worker to finish a tick.
@@ -53,6 +54,11 @@ impl Watcher {
             last_reply: TickReply::default(),
             outbox,
         })
+    }
+
+    /// Copies each event that enters the backlog from now on to the journal.
+    pub fn set_mirror(&self, mirror: Mirror) {
+        lock(&self.outbox).backlog.set_mirror(mirror);
     }
 
     /// Takes effect with the next tick.

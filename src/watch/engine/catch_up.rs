@@ -136,7 +136,7 @@ impl Engine {
                 // A file that is being renamed over right now is missing from a rewound listing.
                 match disk::lstat(&dir.join(&*name)) {
                     Ok(meta) if !known.is_dir && !meta.is_dir() => {
-                        engine.report_changed(id, &name, &meta)
+                        engine.report_changed(id, &name, &meta);
                     }
                     _ => engine.report_deleted(id, &dir, &name, known),
                 }

@@ -126,19 +126,15 @@ impl Reporter {
             return false;
         }
         self.has_reported = true;
-        let (mut seen, mut is_full) = (HashSet::new(), false);
-        let events = self.staged.iter().filter(|event| {
-            let key = (event.change, event.name, event.watched_path.as_os_str());
-            self.staged.len() == 1 || seen.insert(key)
-        });
+        let mut is_full = false;
         if self.inquiries.is_empty() && self.inspector.is_empty() {
             let backlog = &mut lock(&self.outbox).backlog;
-            for event in events {
+            for event in distinct(&self.staged) {
                 is_full |= !backlog.push(event, origin);
             }
         } else {
             let inquiries = std::mem::take(&mut self.inquiries);
-            for event in events {
+            for event in distinct(&self.staged) {
                 lock(&self.outbox).last_access = Some(Arc::clone(event.watched_path));
                 let inquiry = inquiries.get(&(event.change, event.path()));
                 self.inspector.hold(event, inquiry, origin);
@@ -146,7 +142,6 @@ impl Reporter {
             is_full = self.release();
             is_full |= origin != Origin::Kernel && lock(&self.outbox).backlog.is_over_bound();
         }
-        drop(seen);
         self.staged.clear();
         is_full
     }
@@ -160,4 +155,12 @@ impl Reporter {
     pub fn has_room(&self) -> bool {
         self.inspector.is_half_empty() && lock(&self.outbox).backlog.is_half_empty()
     }
+}
+
+fn distinct(events: &PackedEvents) -> impl Iterator<Item = EventRef<'_>> {
+    let mut seen = HashSet::new();
+    events.iter().filter(move |event| {
+        let key = (event.change, event.name, event.watched_path.as_os_str());
+        events.len() == 1 || seen.insert(key)
+    })
 }

@@ -51,6 +51,7 @@ class InotifyBeacon(Beacon):
             job_folder = os.path.join(opts["cachedir"], "proc")
         if self._applied != (files, backlog, job_folder):
             rules = list(files.rules.values())
+            self.queue.mirror(self._watcher, list(files.rules), backlog)
             self._watcher.configure(
                 rules, job_folder=job_folder, backlog=backlog, inventory=self._inventory_file(opts)
             )

@@ -154,7 +154,9 @@ fn a_stop_in_the_middle_of_a_catch_up_loses_and_repeats_nothing() {
     let fixture = Fixture::with("w/f w/a/f w/a/b/f w/a/b/c/f").watching(&[RULE]);
     let paths = ["w/a/b/c/f", "w/a/b/f", "w/a/f", "w/f"];
     let mut fixture = fixture.restarted(&[RULE], |down| {
-        paths.iter().for_each(|path| down.write(path))
+        for path in paths {
+            down.write(path);
+        }
     });
     wait_for_clock_to_advance();
     while lock(&fixture.outbox).backlog.waiting() < 2 {

@@ -53,8 +53,8 @@ fn a_flooded_beacon_that_is_stuck_overflows_alone() {
     let [mut stuck, mut calm] = sharing("w/a w/b w/calm", ["w modify", "w/calm modify"]);
     let limit = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
     let files = ["w/a", "w/b"].map(|path| fs::File::create(stuck.path(path)).unwrap());
-    for _ in 0..5 {
-        for index in 0..limit.trim().parse::<usize>().unwrap() - 10 {
+    for _ in 0..9 {
+        for index in 0..limit.trim().parse::<usize>().unwrap() / 2 {
             files[index % 2].set_len(0).unwrap();
         }
         calm.write("w/calm");

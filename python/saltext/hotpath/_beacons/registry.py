@@ -55,8 +55,6 @@ class RunningBeacon:
     def __init__(self, beacon: Beacon) -> None:
         self.beacon = beacon
         self.is_enabled = True
-        #: Salt's count of ticks towards the interval. Older Salts lose it in a refresh.
-        self.interval_count: int | None = None
         #: What the beacon has raised in this tick.
         self.error: str | None = None
 

@@ -25,7 +25,7 @@ INDEX = "."
 Layers = Mapping[str, Sequence[str]]
 
 RUST_LAYERS: Layers = {
-    "": (". python", "git", "lock request service watch", "msgpack sys"),
+    "": (". python", "git", "lock request service watch", "journal", "msgpack sys"),
     "git": (".", "remote", "fetch", "net read", "cache", "config fs", "signing", "spec", "error"),
     "request": (".", "broker client"),
     "request/broker": (".", "server", "net sched", "classify", "storage", "limits peer_id"),

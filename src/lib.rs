@@ -3,6 +3,7 @@
 //! Each part that replaces a piece of Salt is a module:
 //!
 //! - [`watch`] is the inotify beacon, and [`service`] the service beacon's state machine.
+//!   [`journal`] keeps the undelivered events of all beacons.
 //! - [`lock`] has git locks that end with their holder, and [`git`] the provider, which uses them.
 //! - [`request`] has both ends of the request channel.
 //!
@@ -12,6 +13,7 @@
 //! Only the private `python` module, behind the feature of that name, uses Python's API.
 
 pub mod git;
+pub mod journal;
 pub mod lock;
 pub mod msgpack;
 pub mod request;

@@ -8,6 +8,7 @@ mod errors;
 mod git;
 mod git_changes;
 mod git_signers;
+mod journal;
 mod lock;
 mod objects;
 
@@ -31,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     client::register(module)?;
     errors::register(module)?;
     git::register(module)?;
+    journal::register(module)?;
     lock::register(module)?;
     Ok(())
 }

@@ -41,6 +41,7 @@ PARTS = {
     *("_review", "_hooks._review_policy"),
     "_core.saved_config",
     *package("_beacons", "base", "common_settings", "delivery", "registry"),
+    *package("_beacons", "batches", "journal", "masters", "shutdown"),
     *package("_beacons", "inotify", "inotify_config"),
     *package("_request_client", "clients", "drivers", "options", "outcomes"),
 }

@@ -114,6 +114,66 @@ class Watcher:
         """Stop the thread and close the inotify instance."""
 
 @final
+class BeaconJournal:
+    """Named queues of serialized events, and named states. A thread keeps them in `folder`.
+
+    An event is pushed, taken and confirmed, in the same order. In a forked child, every method
+    raises `RuntimeError`.
+    """
+
+    def __new__(cls, folder: str | None) -> BeaconJournal: ...
+    def previous_ending(self) -> Literal["clean", "interrupted", "damaged"]:
+        """Return how the last process left the file. Unless it is clean, events may be missing."""
+
+    def push(self, queue: str, event: bytes, max_events: int, max_bytes: int) -> int:
+        """Add `event`, and drop the oldest waiting events beyond the bounds. Return how many."""
+
+    def mirror(self, queue: str, watcher: Watcher, max_bytes: int) -> None:
+        """Keep a copy of each event that enters the watcher's backlog, to send after a restart."""
+
+    def waiting(self, queue: str) -> int:
+        """Return how many events have not been taken, copies aside."""
+
+    def size(self, queue: str) -> int:
+        """Return the bytes of all the queue's events, taken or not."""
+
+    def backlogged(self) -> list[str]:
+        """Return the queues in which events wait."""
+
+    def take(self, queue: str, share: int, limit: int, overhead: int) -> tuple[list[bytes], int]:
+        """Take the oldest waiting events, as `Watcher.take` does. They stay until `confirm`."""
+
+    def take_file_events(
+        self, queue: str, share: int, limit: int, max_event: int, overhead: int
+    ) -> tuple[list[dict[str, Any]], int]:
+        """Like `take`, for a watcher's copies from before a restart."""
+
+    def mark_taken(self, queue: str, count: int) -> None:
+        """Note that `count` events were taken from the queue's watcher."""
+
+    def confirm(self, queue: str, count: int) -> None:
+        """Remove the oldest `count` taken events."""
+
+    def discard(self, queue: str) -> None:
+        """Drop the events that have not been taken."""
+
+    def states(self) -> dict[str, bytes]: ...
+    def set_state(self, key: str, value: bytes) -> None:
+        """Set a state, or delete it if `value` is empty."""
+
+    def take_warnings(self) -> set[str]:
+        """Return new warnings. Each completes the sentence "The beacons' journal ..."."""
+
+    def wait_for_confirmations(self) -> None:
+        """Wait up to a tenth of a second until the file has every confirmation."""
+
+    def close(self) -> None:
+        """Save everything and record a clean ending. Wait up to 5 seconds for the disk."""
+
+def encode_overflow_event(path: bytes) -> bytes:
+    """Return the ``IN_Q_OVERFLOW`` of a configured path, serialized like a watcher's copies."""
+
+@final
 class ServiceTracker:
     """The last status of each service of one service beacon."""
 

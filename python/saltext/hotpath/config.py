@@ -209,6 +209,8 @@ class Nested(Setting[object]):
 RUN_UNREVIEWED = Switch("hotpath_run_unreviewed", False, if_unclear=False)
 
 INOTIFY_BACKLOG = Number("hotpath_inotify_backlog", 500_000, minimum=10)
+BEACON_BACKLOG = Number("hotpath_beacon_backlog", 100_000, minimum=10)
+MERGE_BEACONS = Switch("hotpath_merge_beacons", False, if_unclear=False)
 
 GIT_TIMEOUT = Number("hotpath_git_timeout", 60, minimum=1)
 GIT_TRANSPORT = OneOf("hotpath_git_transport", "auto", "builtin", "git")

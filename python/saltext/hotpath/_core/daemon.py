@@ -49,6 +49,11 @@ def beacons_record(opts: config.Opts) -> str:
     return f"beacons-{store.digest(opts.get('id'))}"
 
 
+def beacon_health_record(opts: config.Opts) -> str:
+    """Return the name of the status file that has each configured beacon, and what is wrong."""
+    return f"beacon-health-{store.digest(opts.get('id'))}"
+
+
 @contextlib.contextmanager
 def logging_errors() -> Iterator[None]:
     """Turn an exception into one warning: failing to report must not stop the daemon."""

@@ -111,8 +111,23 @@ SEAMS: tuple[Seam, ...] = (
         "beacons",
         "salt.beacons",
         "beacon_ticks",
-        wraps="Beacon.process Beacon.add_beacon Beacon.modify_beacon Beacon.close_beacons",
-        relies_on={"salt.beacons": "Beacon.process Beacon._process_interval Beacon.close_beacons"},
+        wraps="Beacon.process Beacon.close_beacons",
+        relies_on={
+            "salt.beacons": "Beacon.process Beacon._process_interval Beacon.close_beacons",
+            "salt.beacons.log_beacon": "beacon",
+            "salt.beacons.wtmp": "beacon",
+            "salt.beacons.btmp": "beacon",
+        },
+    ),
+    Seam(
+        "beacons",
+        "salt.beacons",
+        "beacon_jobs",
+        wraps="""
+            Beacon.add_beacon Beacon.modify_beacon Beacon.delete_beacon Beacon.reset
+            Beacon.enable_beacons Beacon.disable_beacons Beacon.enable_beacon Beacon.disable_beacon
+            Beacon._get_beacons
+        """,
     ),
     Seam(
         "beacons",
@@ -125,7 +140,7 @@ SEAMS: tuple[Seam, ...] = (
         "beacons",
         "salt.minion",
         "beacon_minion",
-        wraps="Minion.setup_beacons MinionBase.process_beacons",
+        wraps="Minion.setup_beacons MinionBase.process_beacons MinionManager.tune_in",
         relies_on={
             "salt.minion": "Minion.setup_beacons Minion.beacons_refresh MinionBase.process_beacons"
         },

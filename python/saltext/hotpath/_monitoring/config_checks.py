@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from saltext.hotpath import _git, _monitoring, config
+from saltext.hotpath._beacons import sources
 from saltext.hotpath._core import saved_config
 from saltext.hotpath._git import remote_settings
 from saltext.hotpath._monitoring import recorder, stock_bugs
@@ -63,25 +64,15 @@ def _changes_awaiting_restart(
 
 def pillar(opts: config.Opts, data: config.Opts) -> Iterator[Finding]:
     """Find beacons that the pillar hides, and a ``hotpath`` key in pillar, which does nothing."""
-    configured = opts.get("beacons")
-    names = (
-        [str(name) for name in configured if name != "enabled"]
-        if isinstance(configured, Mapping)
-        else []
-    )
-    # With pillar_opts, the master's own config is in the pillar too.
-    sources = [source for source in (data, data.get("master")) if isinstance(source, Mapping)]
-    in_pillar = [source["beacons"] for source in sources if source.get("beacons") is not None]
-    hidden = [
-        name for name in names if not any(_has_beacon(beacons, name) for beacons in in_pillar)
-    ]
-    if in_pillar and hidden:
+    hidden = sources.hidden_by_pillar(opts, data)
+    if hidden and not sources.is_merging(opts):
         yield Finding(
             SERIOUS,
             "beacons_hidden",
             "The pillar has a beacons key, which hides all beacons in the minion's config. "
-            f"These do not run: {', '.join(sorted(hidden))}.",
-            "Keep all of this minion's beacons in pillar, or all in its config.",
+            f"These do not run: {', '.join(hidden)}.",
+            "Set hotpath_merge_beacons: true in the minion's config, with the part beacons on, and "
+            "restart it. Or keep all of its beacons in pillar, or all in its config.",
         )
     if "hotpath" in data and not _monitoring.requested_parts(opts):
         yield Finding(
@@ -90,10 +81,6 @@ def pillar(opts: config.Opts, data: config.Opts) -> Iterator[Finding]:
             "The pillar has a hotpath key, but parts are turned on only by the config.",
             "Put hotpath: true in the minion's config, and restart it.",
         )
-
-
-def _has_beacon(beacons: object, name: str) -> bool:
-    return isinstance(beacons, Mapping) and name in map(str, beacons)
 
 
 def idle_parts(opts: config.Opts, status: Status) -> Iterator[Finding]:

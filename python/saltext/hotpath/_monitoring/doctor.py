@@ -7,6 +7,7 @@ from typing import Any
 
 from saltext.hotpath import config
 from saltext.hotpath._monitoring import (
+    beacon_checks,
     config_checks,
     daemon_info,
     install_checks,
@@ -54,6 +55,8 @@ def _health_findings(
     yield from config_checks.saved(opts, daemons)
     yield from config_checks.pillar(opts, pillar)
     yield from config_checks.idle_parts(opts, status)
+    yield from beacon_checks.shape(opts, pillar)
+    yield from beacon_checks.findings(status)
     yield from status_checks.beacons(status)
     yield from status_checks.remotes(status)
     yield from signature_checks.remotes(status)

@@ -9,7 +9,15 @@ from typing import Any
 from saltext.hotpath import _git, _monitoring, config
 from saltext.hotpath._core import daemon, parts, procfs
 from saltext.hotpath._git.health import RemoteHealth
-from saltext.hotpath._monitoring import daemon_info, limits, locks, recorder, redaction, remotes
+from saltext.hotpath._monitoring import (
+    beacon_status,
+    daemon_info,
+    limits,
+    locks,
+    recorder,
+    redaction,
+    remotes,
+)
 from saltext.hotpath._monitoring.daemon_info import DaemonInfo
 
 Status = dict[str, Any]
@@ -123,6 +131,7 @@ def _remote(remote: RemoteHealth) -> Status:
 
 def _beacons(minion: DaemonInfo, opts: config.Opts) -> Status:
     beacons: Status = minion.read(daemon.beacons_record(opts)).get("beacons", {})
+    beacons = beacon_status.completed(beacons, minion, opts)
     for beacon in beacons.values():
         if "watches" in beacon:
             beacon["watch_limit"] = limits.inotify_limit("watches")

@@ -34,6 +34,7 @@ def findings(opts: config.Opts, pillar: config.Opts) -> Iterator[Finding]:
             if opts.get("__role") != "master":
                 yield from beacons.findings(values.get("beacons"), place)
             yield from _scheduled_jobs(values.get("schedule"), place)
+    yield from beacons.merging(opts, pillar)
     yield from git.findings(opts)
     yield from _reactors(opts)
     yield from _request_options(opts)

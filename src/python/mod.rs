@@ -7,6 +7,7 @@ mod client;
 mod codec;
 mod errors;
 mod git;
+mod journal;
 mod lock;
 mod objects;
 
@@ -30,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     client::register(module)?;
     errors::register(module)?;
     git::register(module)?;
+    journal::register(module)?;
     lock::register(module)?;
     Ok(())
 }

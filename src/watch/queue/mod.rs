@@ -3,3 +3,5 @@
 pub mod backlog;
 pub mod outbox;
 pub mod packed;
+mod report;
+mod stored;

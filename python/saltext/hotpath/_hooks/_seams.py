@@ -140,7 +140,7 @@ SEAMS: tuple[Seam, ...] = (
         "beacons",
         "salt.minion",
         "beacon_minion",
-        wraps="Minion.setup_beacons MinionBase.process_beacons",
+        wraps="Minion.setup_beacons MinionBase.process_beacons MinionManager.tune_in",
         relies_on={
             "salt.minion": "Minion.setup_beacons Minion.beacons_refresh MinionBase.process_beacons"
         },

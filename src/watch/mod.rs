@@ -18,6 +18,7 @@
 //! | `rule`, `queue`, `os`, `job_file` | Config, the outgoing events, system calls, Salt's job file |
 //! | `pool` | The threads that all beacons share |
 //! | `details`, `mask`, `text` | An event's optional fields, its type's name, and paths as Unicode |
+//! | `shared` | One value for all beacons, which ends with the last of them |
 //!
 //! `docs/internals/beacons.md` follows an event from the kernel to the master.
 
@@ -32,6 +33,7 @@ mod os;
 mod pool;
 mod queue;
 mod rule;
+mod shared;
 mod state_runs;
 mod text;
 mod tree;

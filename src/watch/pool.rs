@@ -14,8 +14,9 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
+use super::shared::Shared;
 use crate::sys;
-use crate::sys::fork::{PerProcess, PrivateFd, lock};
+use crate::sys::fork::{PrivateFd, lock};
 use crate::sys::panic::describe_panic;
 
 /// Up to this many threads start as soon as a task needs one, and stay when they are idle.
@@ -34,7 +35,7 @@ pub enum NextStep {
 type Step = Box<dyn FnMut(&Waker) -> NextStep + Send>;
 
 pub struct Task {
-    pool: Arc<Pool>,
+    pool: Arc<PoolHandle>,
     state: Mutex<TaskState>,
 }
 
@@ -50,8 +51,9 @@ struct TaskState {
 impl Task {
     /// Makes a task whose first step runs when it is woken. `step` is dropped when the task ends.
     pub fn new(step: impl FnMut(&Waker) -> NextStep + Send + 'static) -> io::Result<Arc<Self>> {
+        static POOL: Shared<PoolHandle> = Shared::new();
         Ok(Arc::new(Self {
-            pool: Pool::shared()?,
+            pool: POOL.get_or_create(PoolHandle::start)?,
             state: Mutex::new(TaskState {
                 step: Some(Box::new(step)),
                 ..TaskState::default()
@@ -92,7 +94,7 @@ impl Wake for Task {
         let mut state = lock(&self.state);
         if !std::mem::replace(&mut state.is_woken, true) && state.step.is_some() {
             drop(state);
-            self.pool.submit(Arc::clone(&self));
+            self.pool.0.submit(Arc::clone(&self));
         }
     }
 }
@@ -117,25 +119,36 @@ struct PoolState {
     /// A further thread is watching the queue, and joins the pool if that stops moving.
     has_standby: bool,
     steps_started: u64,
+    is_closed: bool,
 }
 
-impl Pool {
-    fn shared() -> io::Result<Arc<Self>> {
-        static POOL: PerProcess<Mutex<Option<Arc<Pool>>>> = PerProcess::new();
-        let mut shared = lock(POOL.get_or_init(Mutex::default));
-        if let Some(pool) = &*shared {
-            return Ok(Arc::clone(pool));
-        }
+/// Each task holds this. When the last one is gone, the threads end.
+struct PoolHandle(Arc<Pool>);
+
+impl PoolHandle {
+    fn start() -> io::Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE;
-        let pool = Arc::new(Self {
+        let pool = Arc::new(Pool {
             state: Mutex::default(),
             wake_ups: PrivateFd::create(|| Ok(eventfd(0, flags)?))?,
         });
         lock(&pool.state).threads = 1;
-        pool.spawn(Self::work)?;
-        Ok(Arc::clone(shared.insert(pool)))
+        pool.spawn(Pool::work)?;
+        Ok(Self(pool))
     }
+}
 
+impl Drop for PoolHandle {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        state.is_closed = true;
+        while state.idle_threads > 0 {
+            self.0.find_thread(&mut state);
+        }
+    }
+}
+
+impl Pool {
     fn spawn(self: &Arc<Self>, body: fn(&Arc<Self>)) -> io::Result<()> {
         let pool = Arc::clone(self);
         sys::thread::spawn("hotpath-watch", move || body(&pool)).map(drop)
@@ -174,7 +187,7 @@ impl Pool {
                 }
                 drop(state);
                 unfinished = task.run().then_some(task);
-            } else if state.idle_threads < CORE_THREADS {
+            } else if state.idle_threads < CORE_THREADS && !state.is_closed {
                 state.idle_threads += 1;
                 drop(state);
                 self.sleep();

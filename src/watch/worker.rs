@@ -11,7 +11,7 @@ use std::{fs, io};
 
 use super::engine::Engine;
 use super::inventory_file::InventoryFile;
-use super::os::instances::{Group, Instances};
+use super::os::instances::{Group, Reader};
 use super::pool::{NextStep, Task};
 use super::queue::outbox::Outbox;
 use super::rule::Rule;
@@ -91,7 +91,7 @@ impl WorkerHandle {
             inventory_file: None,
             overflow_warning,
             config: Config::default(),
-            instances: Instances::shared()?,
+            reader: Reader::shared()?,
             outbox,
             commands: command_receiver,
             replies: reply_sender,
@@ -143,7 +143,7 @@ struct Worker {
     inventory_file: Option<InventoryFile>,
     overflow_warning: Option<String>,
     config: Config,
-    instances: Arc<Instances>,
+    reader: Arc<Reader>,
     outbox: Arc<Mutex<Outbox>>,
     commands: Receiver<Command>,
     /// Declared last so that it is dropped last: a closed channel proves that the engine is gone.
@@ -251,7 +251,7 @@ impl Worker {
         } else {
             Group::Directories
         };
-        let mut engine = match self.instances.lease(group, waker.clone()) {
+        let mut engine = match self.reader.instances.lease(group, waker.clone()) {
             Ok(lease) => Engine::new(Arc::clone(&self.outbox), lease, waker.clone()),
             Err(error) => return lock(&self.outbox).cannot_start(&error),
         };
@@ -301,11 +301,11 @@ impl Worker {
             }
             engine.advance(1);
         }
-        let file = self.inventory_file.take();
-        let file = file.filter(|file| engine.is_inventory_outdated() || file.is_behind());
-        let last_write = file.and_then(|file| Some((file, engine.take_inventory()?)));
         engine.abandon_checksums();
-        if let Some((file, inventory)) = last_write {
+        if let Some(file) = self.inventory_file.take()
+            && (engine.is_inventory_outdated() || file.is_behind())
+            && let Some(inventory) = engine.take_last_inventory()
+        {
             file.write_now(inventory);
         }
     }

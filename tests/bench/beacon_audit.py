@@ -62,7 +62,9 @@ def measure_catch_up(root, tree, names):
     def inventories():
         return [path for path in folder.glob("*") if not path.suffix]
 
-    rows = {"First start, until the inventory is written": run_until(minion, lambda _: inventories())}
+    rows = {
+        "First start, until the inventory is written": run_until(minion, lambda _: inventories())
+    }
     (tree / names[0]).write_text("x")
     run_until(minion, bool)
     began = time.perf_counter()
@@ -127,7 +129,9 @@ def main(files=100_000):
         for number in range(ROUNDS):
             rows, size = in_new_process(measure_catch_up, scratch / f"minion{number}", tree, names)
             for index, (work, arguments) in enumerate(writes.items()):
-                rows[work] = in_new_process(measure_writes, scratch / f"{number}-{index}", *arguments)
+                rows[work] = in_new_process(
+                    measure_writes, scratch / f"{number}-{index}", *arguments
+                )
             rounds.append(rows)
         many = in_new_process(measure_many, scratch / "many", tree, names)
     print(f"\nThe inotify beacon's audit options. `catch_up` covers {files:,} files.\n")

@@ -44,11 +44,7 @@ impl Engine {
 
     /// Whether the first scans are running, and some rule has `catch_up`.
     pub fn is_catching_up(&self) -> bool {
-        self.scan_queue.has_silent_scans()
-            && self
-                .tops
-                .iter()
-                .any(|&top| self.tree[top].rule.audit.catch_up)
+        self.scan_queue.has_silent_scans() && self.catch_up_tops().next().is_some()
     }
 
     /// What is left of the inventory for the rule of `id`.

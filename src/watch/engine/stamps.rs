@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::Metadata;
+use std::time::Duration;
 
 use inotify::EventMask;
 
-use super::Engine;
+use super::{Engine, Subscriber};
 use crate::watch::inventory::{Inventory, KnownFile, Listing, RuleInventory};
 use crate::watch::mask::{EDITS, NAME_CHANGES};
 use crate::watch::os::disk::{self, Stamp};
@@ -17,6 +18,8 @@ use crate::watch::tree::{Entries, Node, NodeId, NodeKind, Scan};
 
 /// Bounds the time that taking an inventory takes. The other files are judged by their ctime.
 const MAX_STAMPED_AT_ONCE: usize = 10_000;
+/// The coarse clock is past any file's timestamp after this time: two ticks at its slowest rate.
+const SETTLING_TIME: Duration = Duration::from_millis(20);
 
 impl Engine {
     /// Notes an event for `name` in the node `id`, or for the node itself if `name` is empty.
@@ -69,24 +72,50 @@ impl Engine {
         if self.scan_queue.has_new_paths() {
             return None;
         }
-        let mut tops = self.tops.clone();
-        tops.retain(|&top| self.tree[top].rule.audit.catch_up);
-        let nodes: Vec<_> = tops
-            .iter()
-            .flat_map(|&top| self.tree.subtree(top))
-            .collect();
-        self.stamp_files(&nodes);
+        let are_all_settled = self.stamp_files();
         // A new stamp may include a change whose event is still queued. That event removes it.
         self.advance(0);
-        self.is_inventory_outdated = false;
-        Some(Inventory(
-            tops.into_iter().map(|top| self.inventory_of(top)).collect(),
-        ))
+        self.is_inventory_outdated = !are_all_settled;
+        Some(self.inventory())
     }
 
-    fn stamp_files(&mut self, nodes: &[NodeId]) {
-        let mut unstamped = Vec::new();
-        for &id in nodes {
+    /// Like [`Self::take_inventory`], for an engine that will handle no more events. It leaves
+    /// whatever changes meanwhile to the next run, so that each change is reported by only one.
+    pub fn take_last_inventory(&mut self) -> Option<Inventory> {
+        if self.scan_queue.has_new_paths() {
+            return None;
+        }
+        if !self.stamp_files() {
+            std::thread::sleep(SETTLING_TIME);
+            self.stamp_files();
+        }
+        self.read();
+        for event in std::mem::take(&mut self.unhandled).events {
+            if event.change.contains(EventMask::Q_OVERFLOW) {
+                return None;
+            }
+            for &subscriber in self.inotify.subscribers(event.watch) {
+                if let Subscriber::Node(id) = subscriber
+                    && event.change.intersects(NAME_CHANGES | EDITS)
+                    && let Some(stamp) = self.tree.stamp_mut(id, &event.name)
+                {
+                    *stamp = Some(Stamp::UNREPORTED);
+                }
+            }
+        }
+        Some(self.inventory())
+    }
+
+    /// The top nodes of the rules that have `catch_up`.
+    pub(super) fn catch_up_tops(&self) -> impl Iterator<Item = NodeId> {
+        let tops = self.tops.iter().copied();
+        tops.filter(|&top| self.tree[top].rule.audit.catch_up)
+    }
+
+    /// Stamps the files that have no stamp. Returns false if some have changed too recently.
+    fn stamp_files(&mut self) -> bool {
+        let (mut unstamped, mut are_all_settled) = (Vec::new(), true);
+        for id in self.catch_up_tops().flat_map(|top| self.tree.subtree(top)) {
             let node = &self.tree[id];
             if node.kind == NodeKind::Ancestor || node.pending_scan.is_some() {
                 continue;
@@ -109,8 +138,18 @@ impl Engine {
             );
             if let (Some(stamp), Ok(meta)) = (self.tree.stamp_mut(id, &name), meta) {
                 *stamp = Stamp::if_settled(&meta);
+                are_all_settled &= stamp.is_some();
             }
         }
+        are_all_settled
+    }
+
+    fn inventory(&self) -> Inventory {
+        Inventory(
+            self.catch_up_tops()
+                .map(|top| self.inventory_of(top))
+                .collect(),
+        )
     }
 
     /// What has not been compared yet is carried over from the previous inventory.

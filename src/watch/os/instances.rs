@@ -11,12 +11,13 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
 
 use super::inbox::Inbox;
 use super::instance::Instance;
 use crate::sys;
-use crate::sys::fork::{PerProcess, PrivateFd, lock};
+use crate::sys::fork::{PrivateFd, lock};
+use crate::watch::shared::Shared;
 
 /// The most instances for each [`Group`].
 const MAX_FOR_FILES: usize = 8;
@@ -55,24 +56,8 @@ pub struct Instances {
 }
 
 impl Instances {
-    /// The instances of this process. The first call starts the reader.
-    pub fn shared() -> io::Result<Arc<Self>> {
-        static INSTANCES: PerProcess<Mutex<Option<Arc<Instances>>>> = PerProcess::new();
-        let mut shared = lock(INSTANCES.get_or_init(Mutex::default));
-        if let Some(instances) = &*shared {
-            return Ok(Arc::clone(instances));
-        }
-        let instances = Self::without_reader(MAX_FOR_FILES, MAX_FOR_DIRECTORIES)?;
-        let for_reader = Arc::clone(&instances);
-        sys::thread::spawn("hotpath-watch", move || for_reader.read_for_ever())?;
-        Ok(Arc::clone(shared.insert(instances)))
-    }
-
-    /// Instances that are read only when a beacon asks.
-    pub fn without_reader(
-        max_for_files: usize,
-        max_for_directories: usize,
-    ) -> io::Result<Arc<Self>> {
+    /// Unless a [`Reader`] has them, they are read only when a beacon asks.
+    pub fn new(max_for_files: usize, max_for_directories: usize) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             slots: Mutex::default(),
             epoll: PrivateFd::create(|| Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?))?,
@@ -125,11 +110,15 @@ impl Instances {
         Ok(())
     }
 
-    fn read_for_ever(&self) -> ! {
+    fn read_until(&self, stop: &OwnedFd) {
         let mut ready = Vec::with_capacity(64);
         loop {
             // A failure of either wait is a spurious wake-up.
-            let _ = poll(&mut [PollFd::new(&*self.epoll, PollFlags::IN)], None);
+            let mut sources = [stop, &*self.epoll].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let _ = poll(&mut sources, None);
+            if !sources[0].revents().is_empty() {
+                return;
+            }
             std::thread::sleep(BATCHING_DELAY);
             let buffer = rustix::buffer::spare_capacity(&mut ready);
             let _ = epoll::wait(&*self.epoll, buffer, Some(&Timespec::default()));
@@ -140,6 +129,37 @@ impl Instances {
                 }
             }
         }
+    }
+}
+
+/// The instances of this process, with the thread that reads them. Dropping it ends that thread.
+#[derive(Debug)]
+pub struct Reader {
+    pub instances: Arc<Instances>,
+    stop: Arc<PrivateFd<OwnedFd>>,
+}
+
+impl Reader {
+    pub fn shared() -> io::Result<Arc<Self>> {
+        static READER: Shared<Reader> = Shared::new();
+        READER.get_or_create(|| {
+            let reader = Self {
+                instances: Instances::new(MAX_FOR_FILES, MAX_FOR_DIRECTORIES)?,
+                stop: Arc::new(PrivateFd::create(|| {
+                    Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
+                })?),
+            };
+            let (instances, stop) = (Arc::clone(&reader.instances), Arc::clone(&reader.stop));
+            sys::thread::spawn("hotpath-watch", move || instances.read_until(&stop))?;
+            Ok(reader)
+        })
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        // The write fails only if the counter is full, and this is the only write.
+        let _ = rustix::io::write(&**self.stop, &1_u64.to_ne_bytes());
     }
 }
 

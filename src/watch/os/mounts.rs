@@ -3,6 +3,7 @@
 //! The kernel signals a change of that file with `POLLPRI`. See proc(5).
 
 use std::collections::HashSet;
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStringExt;
@@ -11,7 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::sys::fork::{PerProcess, PrivateFd, lock};
+use crate::sys::fork::{PrivateFd, lock};
+use crate::watch::shared::Shared;
 
 const TABLE: &str = "/proc/self/mountinfo";
 
@@ -34,9 +36,8 @@ struct Table {
 }
 
 impl Table {
-    fn current() -> MutexGuard<'static, Self> {
-        static SHARED: PerProcess<Mutex<Table>> = PerProcess::new();
-        let mut table = lock(SHARED.get_or_init(Mutex::default));
+    fn current(table: &Mutex<Self>) -> MutexGuard<'_, Self> {
+        let mut table = lock(table);
         if table.has_changed() {
             table.version += 1;
             table.list = Weak::new();
@@ -63,6 +64,7 @@ impl Table {
 /// One beacon's view of the mount table.
 #[derive(Debug)]
 pub struct Mounts {
+    table: Arc<Mutex<Table>>,
     /// The table's version at the last check.
     version: u64,
     /// The mounts at the last check. Kept only on request, because a container host has thousands
@@ -72,8 +74,12 @@ pub struct Mounts {
 
 impl Mounts {
     pub fn new() -> Self {
+        static TABLE_IN_USE: Shared<Mutex<Table>> = Shared::new();
+        let Ok(table) = TABLE_IN_USE.get_or_create(|| Ok::<_, Infallible>(Mutex::default()));
+        let version = Table::current(&table).version;
         Self {
-            version: Table::current().version,
+            table,
+            version,
             list: None,
         }
     }
@@ -83,7 +89,7 @@ impl Mounts {
     pub fn keep_list(&mut self, is_needed: bool) {
         if is_needed {
             self.list
-                .get_or_insert_with(|| Table::current().list().unwrap_or_default());
+                .get_or_insert_with(|| Table::current(&self.table).list().unwrap_or_default());
         } else {
             self.list = None;
         }
@@ -91,14 +97,14 @@ impl Mounts {
 
     /// Whether anything may have been mounted or unmounted since the last call.
     pub fn have_changed(&mut self) -> bool {
-        let version = Table::current().version;
+        let version = Table::current(&self.table).version;
         std::mem::replace(&mut self.version, version) != version
     }
 
     /// The mount points that were mounted or unmounted since the last call.
     pub fn changed_points(&mut self) -> Vec<PathBuf> {
         if let Some(list) = &mut self.list
-            && let Some(now) = Table::current().list()
+            && let Some(now) = Table::current(&self.table).list()
         {
             let before = std::mem::replace(list, now);
             let changed = before.symmetric_difference(list);

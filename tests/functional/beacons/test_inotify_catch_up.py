@@ -102,7 +102,9 @@ def test_an_offline_event_has_its_details(minion, watched):
     assert (data["offline"], data["size"], data["sha256"]) == (True, 6, digest)
 
 
-def test_the_inventory_is_private_and_follows_changes_but_is_not_written_while_idle(minion, watched):
+def test_the_inventory_is_private_and_follows_changes_but_is_not_written_while_idle(
+    minion, watched
+):
     (file,) = inventories(minion)
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, file)]
     assert modes == [0o700, 0o600]
@@ -113,7 +115,10 @@ def test_the_inventory_is_private_and_follows_changes_but_is_not_written_while_i
         minion.refresh()
         minion.tick()
     with stopped():
-        assert (file.stat().st_ino, file.stat().st_ctime_ns) == (written.st_ino, written.st_ctime_ns)
+        assert (file.stat().st_ino, file.stat().st_ctime_ns) == (
+            written.st_ino,
+            written.st_ctime_ns,
+        )
 
 
 @pytest.mark.parametrize("what", ["the option", "the beacon"])

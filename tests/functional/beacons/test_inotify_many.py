@@ -1,4 +1,4 @@
-"""Many inotify beacons in one minion. Each scenario has its own namespaces, and so its own limits."""
+"""Many inotify beacons in one minion. Each scenario has its own namespaces and limits."""
 
 import os
 import resource
@@ -22,7 +22,7 @@ def beacon(path, *mask):
 
 
 class Beacons:
-    """Starts the beacons in `config`, and collects each event as its beacon, change and file name."""
+    """Starts the beacons in `config`, and collects each event as (beacon, change, file name)."""
 
     def __init__(self, root, config):
         self.minion, self.seen = Ticker(root / "minion", config, hotpath=["beacons"]), []
@@ -42,7 +42,7 @@ class Beacons:
 
 
 def thread_count():
-    return len(os.listdir("/proc/self/task"))
+    return subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm").count("hotpath-watch")
 
 
 def five_hundred_files_and_a_flood_in_their_folder(root):
@@ -63,10 +63,11 @@ def five_hundred_files_and_a_flood_in_their_folder(root):
     beacons.expect(modified + [("flood", "IN_CREATE", name) for name in flood])
     assert len(inotify_descriptors()) == 8 + 1
     assert len(os.listdir("/proc/self/fd")) < 50
-    wait_for(lambda: thread_count() < 12, "any extra threads to end")
+    wait_for(lambda: thread_count() <= 5, "any extra threads to end")
 
     beacons.minion.opts["beacons"] = {}
     wait_for(lambda: beacons.tick() or not inotify_descriptors(), "the instances to be closed")
+    wait_for(lambda: not thread_count(), "all threads to end")
 
 
 def fewer_instances_than_beacons(root):
@@ -97,7 +98,7 @@ def more_hung_beacons_than_threads_on_the_same_instance(root):
     os.mknod(calm / "f")
     beacons.expect([("calm", "IN_CREATE", "f")])
     os.close(device)
-    wait_for(lambda: thread_count() < 12, "the extra threads to end")
+    wait_for(lambda: thread_count() <= 5, "the extra threads to end")
 
 
 @pytest.mark.parametrize(

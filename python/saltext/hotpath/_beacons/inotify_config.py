@@ -102,13 +102,17 @@ def _parse_rule(path: object, options: object, switches: dict[str, bool]) -> Wat
     for name in options:
         if name not in _OPTIONS:
             log_once.warning(f"The inotify beacon ignores the unknown option {name!r} of {path!r}")
+    switches = _parse_switches(options, switches)
     flags = [flag for flag in _FLAGS if flag in options and config.as_bool(options[flag])]
     rule = functools.partial(
         WatchRule,
         mask=[*_parse_mask(options.get("mask", [])), *flags],
         recurse=options.get("recurse", False),
         auto_add=options.get("auto_add", False),
-        **_parse_switches(options, switches),
+        coalesce=switches["coalesce"],
+        details=switches["details"],
+        checksum=switches["checksum"],
+        catch_up=switches["catch_up"],
     )
     try:
         # Check the mask alone first, because for a bad mask stock refuses the whole beacon.

@@ -150,6 +150,21 @@ fn a_file_that_is_closed_after_the_stop_is_reported_and_a_chmod_before_it_is_not
 }
 
 #[test]
+fn each_change_around_a_stop_is_reported_by_one_run() {
+    let mut fixture = Fixture::with("w/before w/both").watching(&[RULE]);
+    fixture.write("w/before");
+    fixture.write("w/both");
+    assert_eq!(fixture.events(), ["modify w/before", "modify w/both"]);
+    fixture.write("w/both");
+    fixture.mkdir("w/after");
+    wait_for_clock_to_advance();
+    let inventory = fixture.engine.take_last_inventory().unwrap();
+    assert_eq!(lock(&fixture.outbox).backlog.waiting(), 0);
+    let events = fixture.started_from(inventory, &[RULE]).sorted_events();
+    assert_eq!(events, ["create w/after/", "modify w/both"]);
+}
+
+#[test]
 fn a_stop_in_the_middle_of_a_catch_up_loses_and_repeats_nothing() {
     let fixture = Fixture::with("w/f w/a/f w/a/b/f w/a/b/c/f").watching(&[RULE]);
     let paths = ["w/a/b/c/f", "w/a/b/f", "w/a/f", "w/f"];

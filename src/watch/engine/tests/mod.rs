@@ -1,4 +1,4 @@
-//! Tests of the engine on the real kernel, but without the worker thread. The engine reads no event
+//! Tests of the engine on the real kernel, but without the worker. The engine reads no event
 //! until a test advances it, which is the worst case of each race.
 
 mod catch_up;
@@ -49,7 +49,7 @@ impl Fixture {
     }
 
     fn in_folder(folder: Arc<TempDir>) -> Self {
-        Self::sharing(folder, &Instances::without_reader(1, 1).unwrap())
+        Self::sharing(folder, &Instances::new(1, 1).unwrap())
     }
 
     fn sharing(folder: Arc<TempDir>, instances: &Arc<Instances>) -> Self {

@@ -11,7 +11,7 @@ use crate::watch::os::instances::Instances;
 /// One fixture for each rule, all in the same folder and on the same instance.
 fn sharing<const N: usize>(paths: &str, rules: [&str; N]) -> [Fixture; N] {
     let folder = Fixture::with(paths).folder;
-    let instances = Instances::without_reader(1, 1).unwrap();
+    let instances = Instances::new(1, 1).unwrap();
     rules.map(|rule| Fixture::sharing(Arc::clone(&folder), &instances).watching(&[rule]))
 }
 
@@ -38,7 +38,7 @@ fn a_beacon_that_ends_leaves_no_watch() {
 
 #[test]
 fn a_new_beacon_gets_no_event_from_before_its_start() {
-    let instances = Instances::without_reader(1, 1).unwrap();
+    let instances = Instances::new(1, 1).unwrap();
     let mut old = Fixture::sharing(Fixture::with("w/a").folder, &instances).watching(&["w"]);
     let mut new = Fixture::sharing(Arc::clone(&old.folder), &instances);
     new.set_rules(&["w"]);

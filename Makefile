@@ -74,7 +74,7 @@ test-all: test
 demo: extras $(ENVS)/$(DEMO_SALT)/.done
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/$(DEMO_SALT)/bin/python -m tests.faults
 
-bench: extras $(ENVS)/bench/.done
+bench: extras $(ENVS)/bench/.done $(ENVS)/3006/.done
 	@ci/check-system bench
 	@PYTHONPATH=$(EXTRAS) $(ENVS)/bench/bin/python -m tests.bench $(BENCH)
 

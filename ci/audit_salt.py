@@ -65,8 +65,7 @@ class Record:
         self.releases = sorted({*self.releases, release.name}, key=order)
         for names in DECLARED:
             module = self.modules.setdefault(names.module, {"files": {}, "definitions": {}})
-            if source := release.source(names.module):
-                note(module["files"], _review.file_hash(source))
+            note(module["files"], _review.file_hash(release.source(names.module)))
             for name, digest in release.fingerprints(names).items():
                 note(module["definitions"].setdefault(name, {}), digest)
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import time
 
+from tests.support.salts import bin_of
+
 #: The benchmarks that run when none is named: ``{name: [module, *arguments]}``.
 DEFAULT = {
     "beacons": ["beacons"],
@@ -13,6 +15,8 @@ DEFAULT = {
     "codec": ["codec"],
     "broker": ["broker"],
     "footprint": ["footprint"],
+    "events": ["events"],
+    "events-3006": ["events"],
 }
 #: The benchmarks that run only by name, or with ``all``.
 LONG = {
@@ -23,6 +27,7 @@ LONG = {
     "git-growth": ["git_growth"],
     "git-updates": ["git_updates"],
     "delivery": ["beacon_delivery"],
+    "event-flood": ["event_flood"],
     "herds": ["herd_chart"],
     "slow-peers": ["slow_peers"],
 }
@@ -37,7 +42,8 @@ def main(*names):
     for number, name in enumerate(names, 1):
         print(f"\n[{number}/{len(names)}] {name}, from {time.strftime('%X')}", flush=True)
         module, *arguments = ALL[name]
-        command = [sys.executable, "-u", "-m", f"tests.bench.{module}", *arguments]
+        python = bin_of("3006") / "python" if name.endswith("-3006") else sys.executable
+        command = [python, "-u", "-m", f"tests.bench.{module}", *arguments]
         # On Ctrl-C, `subprocess.run` would kill the benchmark before it has stopped its daemons.
         with subprocess.Popen(command) as benchmark:
             try:

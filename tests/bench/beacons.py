@@ -24,7 +24,9 @@ DIRECTORIES = 20_000
 FILES_IN_A_TICK = 10_000
 NEW_DIRECTORIES, FILES_IN_EACH = 20, 50
 EMPTY_DIRECTORIES = 200
-IDLE_TICKS = 50
+IDLE_TICKS = 4
+#: A minion's pause between ticks, in which the processor's caches go cold.
+TICK_SECONDS = 1
 #: Watches left free for the new directories, and for this user's other programs.
 SPARE_WATCHES = 6_000
 
@@ -40,7 +42,7 @@ TARGETS = {
     FILE_EVENT: 4,
     IN_NEW_DIRECTORY: 20,
     EMPTY_DIRECTORY: None,
-    IDLE_TICK: 20,
+    IDLE_TICK: 10,
     REFRESH: 20,
     BLOCKED: 10,
     FIRST_WATCH: 2,
@@ -105,6 +107,7 @@ def measure_beacon(root, tree, directories, scale, side):
 
     def stay_idle():
         for _ in range(IDLE_TICKS):
+            time.sleep(TICK_SECONDS)
             assert not minion.tick()
 
     def refresh():

@@ -25,7 +25,7 @@ HOOKS = package(
     *("_imports", "_seams", "_shape", "loader_files", "codec", "codec_payload"),
     *("beacon_minion", "beacon_names", "beacon_ticks"),
     *("request_client", "request_client_backoff"),
-    *("request_client_sign_in", "request_client_zeromq"),
+    *("request_client_key", "request_client_sign_in", "request_client_zeromq"),
     *("git_commit_saltenv", "git_file_client", "git_locks"),
     *("git_grains_sync", "git_pillar_errors", "git_provider", "git_runners"),
     *("monitoring_beacon_config", "monitoring_daemons", "monitoring_git_fetches"),

@@ -76,7 +76,8 @@ def test_any_other_edit_changes_only_its_definition(old, new, name):
 @pytest.mark.parametrize("names", _review.declared(SEAMS), ids=lambda names: names.module)
 def test_reviewed_json_matches_the_seams_and_this_salt(names):
     """If this fails after a change to the seams, run ``make audit-salt SALT=reviewed``."""
-    source = Path(_review.source_path(salt.__path__, names.module)).read_bytes()
+    path = _review.source_path(salt.__path__, names.module)
+    source = Path(path).read_bytes() if path else b""
     known = RECORD[names.module]
     assert _review.file_hash(source) in known["files"]
     for name, digest in fingerprint.of(source, names.patterns).items():

@@ -50,6 +50,32 @@ def default_zmq_heartbeat() -> tuple[int, int]:
     return interval, stock.get("_DEFAULT_ZMQ_HEARTBEAT_TIMEOUT", 30_000)
 
 
+def is_masters_bus(bus: Any) -> bool:
+    """Return whether a ``SaltEvent`` is for a master's event bus. 3006 has only its address."""
+    if hasattr(bus, "node"):
+        return bool(bus.node == "master")
+    address = str(getattr(bus, "pulluri", ""))
+    is_masters_port = address == str(bus.opts.get("tcp_master_pull_port"))
+    return is_masters_port or address.endswith("/master_event_pull.ipc")
+
+
+def event_pusher_method() -> str:
+    """Return the name of the method with which a ``SaltEvent``'s pusher writes an event."""
+    return "publish" if runs_on_asyncio() else "send"
+
+
+def event_pusher_stream(pusher: Any) -> Any:
+    """Return the Tornado stream of a ``SaltEvent``'s pusher, or None if it has none now."""
+    return getattr(getattr(pusher, "pub_sock", pusher), "stream", None)
+
+
+def can_read_events_directly(bus: Any) -> bool:
+    """Return whether a ``SaltEvent`` blocks, and has the subscriber that Salt 3008 brought."""
+    client = getattr(bus.subscriber, "obj", None) if bus._run_io_loop_sync else None
+    stream = getattr(client, "_stream", None)
+    return hasattr(client, "_read_task") and hasattr(stream, "_read_buffer_size")
+
+
 def git_machine_id(provider: Any) -> str | None:
     """Return the machine id that a provider writes into its locks, from 3006.9 and 3007.2 on."""
     return str(provider.mach_id) if hasattr(provider, "mach_id") else None

@@ -81,7 +81,7 @@ def obstacle(part: str, opts: config.Opts | None = None) -> str | None:
     this process and its children.
     """
     if part != MONITORING and part not in _reviewed:
-        _review([part], opts or {})
+        _review([part], {} if opts is None else opts)  # A truth test would count the options.
     if part in _stood_down:
         return _stood_down[part][0]
     return None if part == MONITORING else native_error()

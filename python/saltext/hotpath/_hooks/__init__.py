@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -19,17 +20,25 @@ from saltext.hotpath._core import parts
 from saltext.hotpath._hooks import _imports, _seams
 from saltext.hotpath._hooks._seams import Seam
 
+#: The options that ``log_handlers/hotpath.py`` has checked. Salt loads that module anew each time.
+checked_options: config.Opts | None = None
+
 
 def install() -> None:
     """Wrap each seam now, or as soon as Salt imports it."""
     parts.seam_checker = _SeamChecker()
+    # A program that is setting up its logging already has its options.
+    salts_logging = sys.modules.get("salt._logging")
+    if salts_logging and (opts := salts_logging.get_logging_options_dict()) is not None:
+        skip_unused_seams(opts)
     for seam in _seams.SEAMS:
         _imports.after_import(seam.salt_module, functools.partial(_apply_hook, seam))
 
 
-def skip_master_seams() -> None:
+def skip_unused_seams(opts: config.Opts) -> None:
     """Skip the master's seams in ``salt-minion``, which imports that code but never runs it."""
-    _seams.skip_master_seams()
+    if opts.get("__cli") == "salt-minion":
+        _seams.skip_master_seams()
 
 
 class _SeamChecker(parts.SeamChecker):

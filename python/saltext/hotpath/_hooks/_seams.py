@@ -263,6 +263,68 @@ SEAMS: tuple[Seam, ...] = (
         "request_client_backoff",
         wraps="Minion.eval_master Minion.connect_master",
     ),
+    Seam(
+        "request_client",
+        "salt.crypt",
+        "request_client_key",
+        wraps="AsyncAuth.get_keys",
+        replaces={"salt.crypt": "PrivateKey.__init__"},
+    ),
+    Seam("events", "salt.master", "events_master", wraps="Master.start", on_minions=False),
+    Seam(
+        "events",
+        "salt.utils.event",
+        "events_bus",
+        wraps="SaltEvent.connect_pull SaltEvent.connect_pub",
+        replaces={
+            "salt.transport.tcp": """
+                PublishServer.publish _TCPPubServerPublisher.send
+                PublishClient.recv PublishClient._read_into_unpacker
+            """,
+            "salt.transport.ipc": "IPCMessageClient.send",
+        },
+        relies_on={
+            "salt.utils.event": """
+                SaltEvent.connect_pull SaltEvent.close_pull
+                SaltEvent.fire_event SaltEvent.fire_event_async
+            """,
+        },
+        on_minions=False,
+    ),
+    Seam(
+        "events",
+        "salt.daemons.masterapi",
+        "events_batches",
+        wraps="RemoteFuncs._minion_event",
+        relies_on={"salt.daemons.masterapi": "RemoteFuncs._minion_event"},
+        on_minions=False,
+    ),
+    Seam(
+        "events",
+        "salt.utils.event",
+        "events_publisher",
+        wraps="EventPublisher.handle_publish",
+        on_minions=False,
+    ),
+    Seam(
+        "events",
+        "salt.channel.server",
+        "events_publisher",
+        wraps="MasterPubServerChannel.publish_payload",
+        on_minions=False,
+    ),
+    Seam(
+        "events",
+        "salt.utils.job",
+        "events_job_cache",
+        wraps="store_job",
+        replaces={"salt.returners.local_cache": "get_load prep_jid"},
+        relies_on={
+            "salt.utils.job": "store_job _store_job",
+            "salt.returners.local_cache": "clean_old_jobs _job_dir LOAD_P",
+        },
+        on_minions=False,
+    ),
     # The package installs `loader_files` itself, since a damaged install needs it too.
     Seam(MONITORING, "salt.loader.lazy", None, wraps="LazyLoader._refresh_file_mapping"),
     Seam(MONITORING, "salt.master", "monitoring_daemons", wraps="Master.start"),

@@ -24,7 +24,7 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def __init__(self: Any, module_dirs: Any, opts: Any = None, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("tag") == "beacons" and parts.is_on("beacons", opts or {}):
+        if kwargs.get("tag") == "beacons" and opts is not None and parts.is_on("beacons", opts):
             # The first folder with a module wins. Ours goes after the operator's, before Salt's.
             stock_folder = Path(module.__path__[0]).with_name("beacons").resolve()
             folders = (Path(folder).resolve() for folder in module_dirs)

@@ -41,7 +41,7 @@ def wrap(module: ModuleType) -> None:
 
 
 def _is_served(bus: Any) -> bool:
-    return _events.current is not None and bus.node == "master"
+    return _events.current is not None and compat.is_masters_bus(bus)
 
 
 def writer_of(bus: Any) -> Writer | None:

@@ -1,4 +1,4 @@
-"""``salt.utils.job.store_job``: gives it a cheap way to learn whether a job is in the cache."""
+"""``salt.utils.job.store_job``: gives it returners that repeat less work for each return."""
 
 from __future__ import annotations
 

@@ -89,6 +89,8 @@ def _idle_reason(part: str, daemon_role: str | None, opts: config.Opts) -> str |
             return f"only a master has a request port, and this is a {role}"
         # A master also listens on each transport in transport_opts.
         return None if "zeromq" in (opts.get("transport_opts") or ()) else _other_transport(opts)
+    if part == "events" and role != "master":
+        return f"only a master fires its minions' events, and this is a {role}"
     if part == "request_client":
         is_masterless = role == "minion" and _has_no_master(opts, is_daemon=daemon_role is not None)
         return "this minion has no master" if is_masterless else _other_transport(opts)

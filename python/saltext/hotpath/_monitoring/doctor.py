@@ -9,6 +9,7 @@ from saltext.hotpath import config
 from saltext.hotpath._monitoring import (
     config_checks,
     daemon_info,
+    event_checks,
     install_checks,
     limit_checks,
     report,
@@ -61,6 +62,7 @@ def _health_findings(
     yield from status_checks.locks(status)
     yield from status_checks.broker(opts, status)
     yield from status_checks.unread_requests(status)
+    yield from event_checks.slow_listeners(status)
     for section in report.daemon_sections(status):
         yield from limit_checks.descriptors(section)
     if status.get("beacons") or opts.get("beacons") or "beacons" in pillar:

@@ -25,6 +25,7 @@ _TIME_KEYS = {
     "last_success",
     "last_error_time",
     "failing_since",
+    "since",
 }
 
 
@@ -48,6 +49,7 @@ def collect(opts: config.Opts, daemons: list[DaemonInfo]) -> Status:
     report.update(_git_sections(main, report["parts"], opts))
     if main.role == "master":
         report["broker"] = _broker(main)
+        report["events"] = main.read("events")
     else:
         report["beacons"] = _beacons(main, opts)
     for syndic in syndics:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import json
 import os
 import sys
@@ -91,6 +92,10 @@ def in_source(names: Declared) -> Changes:
     path = path or source_path(salt.__path__, names.module)
     reviewed = _reviewed_modules()[names.module]
     try:
+        # The record has an empty file for a module that some reviewed release lacks.
+        may_be_absent = path is None and file_hash(b"") in reviewed["files"]
+        if may_be_absent and importlib.util.find_spec(names.module) is None:
+            return {}
         if path is None or not path.endswith(".py"):
             return {f"{names.module} (it has no .py file)": bool(names.checks)}
         if _hash_of(path) in reviewed["files"]:

@@ -10,14 +10,12 @@ import contextlib
 import importlib
 import logging
 import warnings
-from typing import TYPE_CHECKING
 
 import salt._logging
 
-if TYPE_CHECKING:
-    from saltext.hotpath import config
-
-    __opts__: config.Opts
+# A module that lacks this gets a copy of the options, which takes Salt 3008 milliseconds.
+with contextlib.suppress(ImportError):
+    from salt.loader.dunder import __opts__
 
 _NO_HANDLER = False, "saltext-hotpath has no log handler"
 
@@ -29,10 +27,13 @@ def __virtual__() -> tuple[bool, str]:
         from saltext.hotpath._core import log_once, parts
     except Exception:
         return _NO_HANDLER  # The package logs that it is damaged.
-    # Both hold the same options. The loader's copy is slow to iterate, and each job runs this.
-    opts = salt._logging.get_logging_options_dict() or __opts__
-    if opts.get("__cli") == "salt-minion":
-        _hooks.skip_master_seams()
+    opts = salt._logging.get_logging_options_dict()
+    if opts is None:
+        opts = __opts__.value() if hasattr(__opts__, "value") else __opts__
+    elif opts is _hooks.checked_options:
+        return _NO_HANDLER  # Salt sets up logging again in each job.
+    _hooks.checked_options = opts
+    _hooks.skip_unused_seams(opts)
     if opts.get("user") != "root" and _files.has_private_dist_info():
         _import_pkg_resources()
     # The real log handlers are in place by now, but Salt's buffering start-up handler is too. It

@@ -11,6 +11,7 @@ from saltext.hotpath._monitoring import (
     broker_checks,
     config_checks,
     daemon_info,
+    event_checks,
     install_checks,
     limit_checks,
     report,

@@ -36,6 +36,7 @@ _TIME_KEYS = {
     "last_error_time",
     "failing_since",
     "ended",
+    "since",
 }
 
 
@@ -60,6 +61,7 @@ def collect(opts: config.Opts, daemons: list[DaemonInfo]) -> Status:
     if main.role == "master":
         report["broker"] = _broker(main)
         report["pillar"] = pillar_caches.describe(main)
+        report["events"] = main.read("events")
     else:
         report["beacons"] = _beacons(main, opts)
     slow_pillars.add_to(report, main)

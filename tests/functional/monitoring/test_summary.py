@@ -101,7 +101,7 @@ def test_five_remotes_fit_a_screen_and_the_failing_one_comes_first(fetched, show
     assert re.match(r"REMOTE +ROLE", heading)
     assert re.search(r"/gone +gitfs .* failing +never", failing)
     assert re.search(
-        rf"/a +gitfs +master +{status['remotes'][0]['commit'][:8]} +ok +3 min ago", first
+        rf"/a +gitfs +{status['remotes'][0]['commit'][:8]} .* ok +3 min ago", first
     )
 
 
@@ -202,7 +202,7 @@ def test_a_status_that_lacks_later_keys_loses_no_section(fetched, show):
     status["of_a_later_release"] = {"a": 1}
     shown = show({"old": status})
     assert "has been failing" in shown
-    assert "serving: git_provider; paused: later" in shown
+    assert re.search(r"Serving +git_provider\s+Paused +later", shown)
     assert "Cannot summarize" not in shown
 
 

@@ -58,7 +58,6 @@ def prometheus(root, master, minion):
     with scraping(root / "prometheus", **pages) as prometheus, Fleet(root / "f", master) as fleet:
         members = [fleet.sign_in(f"member-{number}") for number in range(HERD)]
         ((_, before),) = until(lambda: prometheus.query(f"{PILLARS} > 0"), "the first scrape")
-        until(lambda: prometheus.query("hotpath_pillar_compiles_total"), "the pillar's counters")
         with stuck_workers(master, members[0], status(master)["broker"]["workers"]):
             waiting = [fleet.send(member.pillar_request()) for member in members]
             queued = 'hotpath_broker_command_queued_requests{command="_pillar"} > 0'

@@ -92,7 +92,6 @@ COMMAND = (
     Metric("broker_command_queued_requests", "queued", "Requests that wait."),
     Metric("broker_command_running_requests", "running", "Requests that workers have now."),
 )
-PILLAR = (Metric("pillar_compiles_total", "compiles", "Pillars that the workers have compiled."),)
 PILLAR_CACHE = (
     Metric("pillar_cache_hits_total", "hits", "Look-ups that the cache answered."),
     Metric("pillar_cache_misses_total", "misses", "Look-ups that the cache could not answer."),

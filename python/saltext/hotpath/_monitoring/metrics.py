@@ -119,9 +119,7 @@ def _groups(status: Status) -> Iterator[Group]:
         yield table.LOCK, _numbered(labels, seen), lock
     if broker := status.get("broker"):
         yield from _broker_groups(broker)
-    pillar = status.get("pillar", {})
-    yield table.PILLAR, {}, pillar
-    for name, cache in pillar.get("caches", {}).items():
+    for name, cache in status.get("pillar", {}).get("caches", {}).items():
         yield table.PILLAR_CACHE, {"cache": name}, cache
     yield table.EVENTS, {}, status.get("events", {})
 

@@ -13,7 +13,7 @@ from saltext.hotpath._monitoring.summary.page import NOTICE, PLAIN, Column, Page
 _SLOW = 1
 _MAX_RUNNING = 5
 _MAX_ENDED = 3
-_MAX_COMMANDS = 5
+_MAX_COMMANDS = 3
 _MAX_NAMES = 3
 
 _REQUEST_COLUMNS = (

@@ -23,7 +23,7 @@ _MIN_WIDTH = 30
 _MAX_TEXT = 2000
 _GAP = "  "
 #: A table drops columns before it cuts its longest one to less than this.
-_MIN_CUT_WIDTH = 28
+_MIN_CUT_WIDTH = 40
 
 
 class Column(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 
 from saltext.hotpath import config
@@ -14,6 +15,7 @@ from saltext.hotpath._monitoring.summary.page import BAD, GOOD, HEADING, Page
 _MAX_PROBLEMS = 4
 _MAX_PROBLEM_LINES = 3
 _LABEL_WIDTH = 9
+_COMMIT = re.compile(r"(?<= )([0-9a-f]{8})[0-9a-f]{32}\b")
 
 
 def add(page: Page, minion: str | None, status: Status, opts: config.Opts) -> None:
@@ -24,6 +26,8 @@ def add(page: Page, minion: str | None, status: Status, opts: config.Opts) -> No
     with page.indented(0 if minion is None else 4):
         _add_problems(page, problems)
         page.gap()
+        with page.section("the parts"):
+            _add_parts(page, status)
         for label, describe in _LINES:
             with page.section(label.lower()):
                 if words := ", ".join(describe(status)):
@@ -47,7 +51,7 @@ def _problems(status: Status, opts: config.Opts) -> list[Finding]:
 def _add_problems(page: Page, problems: list[Finding]) -> None:
     for problem in problems[:_MAX_PROBLEMS]:
         page.line(
-            times.as_ages(problem.message),
+            _COMMIT.sub(r"\1", times.as_ages(problem.message)),
             label=problem.severity.ljust(_LABEL_WIDTH),
             label_colour=findings.COLOURS[problem.severity],
             max_lines=_MAX_PROBLEM_LINES,
@@ -69,17 +73,17 @@ def _daemon(status: Status) -> str:
     return ", ".join(words)
 
 
-def _parts(status: Status) -> Iterator[str]:
-    groups: dict[str, list[str]] = {"stood down": [], "serving": [], "idle": [], "off": []}
+def _add_parts(page: Page, status: Status) -> None:
+    """Add a line for each state that parts are in."""
+    by_state: dict[str, list[str]] = {"serving": [], "idle": [], "off": []}
     for part, entry in status["parts"].items():
         state = entry.get("state")
         if state == "on":
             state = "serving" if entry.get("serving", True) else "idle"
-        groups.setdefault(str(state), []).append(str(part))
-    if len(groups["off"]) == len(status["parts"]):
-        yield "all off: hotpath: true in the config turns them on"
-    else:
-        yield "; ".join(f"{state}: {', '.join(names)}" for state, names in groups.items() if names)
+        by_state.setdefault(str(state), []).append(str(part))
+    for state, parts in by_state.items():
+        if parts:
+            page.line(", ".join(parts), label=f"{state.capitalize()} ".ljust(_LABEL_WIDTH))
 
 
 def _left_to_stock(status: Status) -> Iterator[str]:
@@ -96,14 +100,10 @@ def _client(status: Status) -> Iterator[str]:
 
 
 def _pillar(status: Status) -> Iterator[str]:
-    pillar = status.get("pillar") or {}
-    if pillar.get("compiles"):
-        yield text.count(pillar["compiles"], "compile")
-        caches = (pillar.get("caches") or {}).values()
-        hits, misses = (sum(cache.get(key, 0) for cache in caches) for key in ("hits", "misses"))
-        if hits or misses:
-            rate = 100 * hits // (hits + misses)
-            yield f"cache hits {hits:,} ({rate}%), misses {misses:,}"
+    caches = ((status.get("pillar") or {}).get("caches") or {}).values()
+    hits, misses = (sum(cache.get(key, 0) for cache in caches) for key in ("hits", "misses"))
+    if hits or misses:
+        yield f"cache hits {hits:,} ({100 * hits // (hits + misses)}%), misses {misses:,}"
 
 
 def _events(status: Status) -> Iterator[str]:
@@ -122,7 +122,6 @@ def _syndic(status: Status) -> Iterator[str]:
 
 
 _LINES: tuple[tuple[str, Callable[[Status], Iterator[str]]], ...] = (
-    ("Parts", _parts),
     ("Stock", _left_to_stock),
     ("Broker", activity.broker),
     ("Queue", activity.queue),

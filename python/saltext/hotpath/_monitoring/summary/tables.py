@@ -15,8 +15,8 @@ _MAX_LOCKS = 3
 _REMOTE_COLUMNS = (
     Column("REMOTE"),
     Column("ROLE", is_optional=True),
-    Column("REF", is_optional=True),
     Column("COMMIT", is_optional=True),
+    Column("REF", is_optional=True),
     Column("STATE"),
     Column("UPDATED"),
     Column("VIA", is_optional=True),
@@ -65,8 +65,8 @@ def _remote(remote: Status) -> Row:
     cells = (
         remote.get("url"),
         remote.get("role"),
-        remote.get("ref"),
         str(remote.get("commit") or "")[:8] or None,
+        remote.get("ref"),
         state,
         times.ago(remote.get("last_success")) or "never",
         remote.get("transport") or remote.get("provider"),

@@ -62,3 +62,26 @@ def test_a_bad_textfile_is_refused_with_the_cause(opts, tmp_path, textfile, caus
     with pytest.raises(metrics.TextfileError, match=cause):
         metrics.export(opts, textfile if textfile is True else textfile.format(tmp_path))
     assert os.listdir(tmp_path) == ["folder.prom"]
+
+
+@pytest.mark.parametrize(
+    ("beacon", "healthy"),
+    [
+        ({"invalid": None, "error": None, "missing_paths": ["/a", "/b"]}, 1),
+        ({"invalid": "modfy is not a mask"}, 0),
+        ({"skipped_paths": {"/a": "is relative"}}, 0),
+        ({"error": "KeyError", "enabled": False}, 1),
+    ],
+)
+def test_a_beacons_health(opts, beacon, healthy):
+    found = samples(metrics.render({**report.status(opts), "beacons": {"b": beacon}}, "any"))
+    assert found["hotpath_beacon_healthy"][0].value == healthy
+    missing = [sample.value for sample in found.get("hotpath_beacon_missing_paths", ())]
+    assert missing == [2] * ("missing_paths" in beacon)
+
+
+def test_a_broker_of_an_earlier_release_has_no_series_by_command(opts):
+    broker = {"state": "running", "pid": 7, "queued": 3}
+    found = samples(metrics.render({**report.status(opts), "broker": broker}, "any"))
+    names = {name for name in found if name.startswith("hotpath_broker_")}
+    assert names == {"hotpath_broker_up", "hotpath_broker_queued_requests"}

@@ -124,6 +124,7 @@ def test_long_tables_are_cut_and_keep_their_troubles(status, show):
     status["beacons"] = {f"file{n}": {"enabled": True} for n in range(500)}
     status["beacons"]["file499"]["stalled"] = True
     lines = show(status).splitlines()
+    assert "The beacon file499 is stalled" in " ".join(lines[:8])
     assert lines[-11].split() == ["file499", "stalled"]
     assert lines[-1] == "and 490 more"
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from saltext.hotpath import config
 from saltext.hotpath._monitoring import (
+    beacon_checks,
     broker_checks,
     config_checks,
     daemon_info,
+    event_checks,
     install_checks,
     limit_checks,
     report,
@@ -51,6 +53,7 @@ def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Fin
     """Yield the checks that need only a status, which may be another host's. Each is yet to run."""
     for section in report.daemon_sections(status):
         yield status_checks.daemon(opts, section)
+    yield beacon_checks.findings(status)
     yield status_checks.beacons(status)
     yield status_checks.remotes(status)
     yield signature_checks.remotes(status)
@@ -58,6 +61,7 @@ def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Fin
     yield broker_checks.broker(opts, status)
     yield broker_checks.unread_requests(status)
     yield broker_checks.slow_requests(opts, status)
+    yield event_checks.slow_listeners(status)
 
 
 def _result(findings: list[Finding]) -> dict[str, Any]:
@@ -83,6 +87,7 @@ def _health_findings(
     yield from config_checks.saved(opts, daemons)
     yield from config_checks.pillar(opts, pillar)
     yield from config_checks.idle_parts(opts, status)
+    yield from beacon_checks.shape(opts, pillar)
     yield from signature_checks.providers(opts, status)
     for section in report.daemon_sections(status):
         yield from limit_checks.descriptors(section)
@@ -104,5 +109,7 @@ def _subjects(status: Status) -> Iterator[str]:
         yield from (text.count(len(status["remotes"]), "remote"), "locks")
     if status.get("broker"):
         yield "broker"
+    if status.get("events"):
+        yield "event bus"
     if status["daemon"]["state"] == "running":
         yield "limits"

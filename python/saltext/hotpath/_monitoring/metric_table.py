@@ -51,7 +51,7 @@ BEACON = (
     Metric("beacon_limit_hits_total", "limit_hits", "Watches or instances that were refused."),
     Metric("beacon_stalled", "stalled", "Whether the beacon's thread makes no progress."),
     Metric("beacon_restarts_total", "restarts", "Times that the beacon's thread was replaced."),
-    Metric("beacon_healthy", "is_healthy", "Whether the beacon is valid and runs in full."),
+    Metric("beacon_healthy", "is_healthy", "0 if it is invalid, raises or skips a path."),
     Metric("beacon_errors_total", "errors", "Times that the beacon raised an exception."),
     Metric("beacon_missing_paths", "missing_paths", "Configured paths that do not exist."),
 )

@@ -101,7 +101,8 @@ def _groups(status: Status) -> Iterator[Group]:
         yield table.PART_WORK, {"part": part}, {"unreviewed": [], **entry}
     yield table.CLIENT, {}, status["client"]
     for name, beacon in status.get("beacons", {}).items():
-        is_healthy = not any(beacon.get(key) for key in ("invalid", "error", "skipped_paths"))
+        has_fault = any(beacon.get(key) for key in ("invalid", "error", "skipped_paths"))
+        is_healthy = not (has_fault and beacon.get("enabled", True))
         yield table.BEACON, {"beacon": name}, {**beacon, "is_healthy": is_healthy}
     seen: Counter[object] = Counter()
     for remote in status.get("remotes", ()):

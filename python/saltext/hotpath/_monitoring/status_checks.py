@@ -100,6 +100,8 @@ def beacons(status: Status) -> Iterator[Finding]:
                 f"{beacon['last_restart']}. Changes may have been missed.",
                 "The log has the cause. If that is a bug in saltext-hotpath, please report it.",
             )
+        if "backlog" not in beacon:
+            continue
         waiting = beacon["backlog"] + beacon.get("deferred", 0)
         if severity := usage_severity(waiting, beacon["backlog_limit"], warning=0.5, serious=0.9):
             yield Finding(

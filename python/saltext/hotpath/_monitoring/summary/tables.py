@@ -93,7 +93,8 @@ def add_beacons(page: Page, status: Status) -> None:
 
 def _beacon(name: object, beacon: Status) -> Row:
     troubles = ((state, colour) for key, state, colour in _BEACON_TROUBLES if beacon.get(key))
-    state, colour = next(troubles, ("ok" if beacon.get("enabled", True) else "disabled", PLAIN))
+    is_enabled = beacon.get("enabled", True)
+    state, colour = next(troubles, ("ok", PLAIN)) if is_enabled else ("disabled", PLAIN)
     cells = (
         name,
         state,

@@ -187,7 +187,7 @@ def test_no_data_breaks_the_summary_or_reaches_the_terminal_as_a_control_code(fe
         data = {HOSTILE: copy.deepcopy(status), "web": diagnosis("serious", "info")}
         for container, key in chooser.sample(list(places(data)), 12):
             if isinstance(container, dict) and chooser.random() < 0.3:
-                container[HOSTILE] = container.pop(key)
+                container[HOSTILE] = container.pop(key, None)
             else:
                 container[key] = chooser.choice(junk)
         shown = summary.render(data, opts)

@@ -36,6 +36,7 @@ def master(root):
         "gitfs_remotes": [Repository(root / "states", {"motd": "hello"}).url],
     }
     with PillarMaster(root / "master", hotpath=True, worker_threads=WORKERS, **git) as master:
+        assert "stood down" not in str(status(master)["parts"])
         (master.pillar / "top.sls").write_text("base: {'*': [common]}")
         (master.pillar / "common.sls").write_text("name: {{ opts.id }}")
         yield master

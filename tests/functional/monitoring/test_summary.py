@@ -100,9 +100,7 @@ def test_five_remotes_fit_a_screen_and_the_failing_one_comes_first(fetched, show
     heading, failing, first, *_ = lines[-6:]
     assert re.match(r"REMOTE +ROLE", heading)
     assert re.search(r"/gone +gitfs .* failing +never", failing)
-    assert re.search(
-        rf"/a +gitfs +{status['remotes'][0]['commit'][:8]} .* ok +3 min ago", first
-    )
+    assert re.search(rf"/a +gitfs +{status['remotes'][0]['commit'][:8]} .* ok +3 min ago", first)
 
 
 def test_a_busy_master_names_the_minion_the_command_and_the_step(status, show):

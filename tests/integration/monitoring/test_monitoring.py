@@ -27,7 +27,8 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.oldest_and_newest
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
+MANUAL = (DOCS / "monitoring.md").read_text()
 PASSWORD = "open-sesame"
 
 
@@ -237,11 +238,21 @@ def test_the_manual_names_each_key_and_metric(master, minion):
             return {*value, *(key for item in value.values() for key in keys(item))} - {"libraries"}
         return {key for item in value for key in keys(item)} if isinstance(value, list) else set()
 
+    others = ("slow-master.md", "pillar.md", "events.md")
+    pages = MANUAL + "".join((DOCS / page).read_text() for page in others)
     for node in (master, minion):
         shown = status(node)
-        names = keys(shown) - {*shown["versions"]["libraries"], *shown["parts"], "inotify"}
-        names |= set(samples(metrics.render(shown, "any")))
-        assert [name for name in names if f"`{name}`" not in MANUAL] == []
+        commands = [
+            name for key in ("commands", "queue") for name in shown.get("broker", {}).get(key, ())
+        ]
+        names = keys(shown) - {
+            *shown["versions"]["libraries"],
+            *shown["parts"],
+            *commands,
+            "inotify",
+        }
+        names |= set(re.findall(r"(?m)^# TYPE (\w+)", metrics.render(shown, "any")))
+        assert [name for name in names if f"`{name}`" not in pages] == []
 
 
 def test_each_function_has_an_example(minion):

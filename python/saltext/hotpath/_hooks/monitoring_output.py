@@ -23,7 +23,9 @@ def wrap(output: ModuleType) -> None:
     @functools.wraps(stock)
     def try_printout(data: Any, out: Any, opts: Any, **kwargs: Any) -> Any:
         # Salt prefers an ``--out`` in the options to the outputter that is passed to it.
-        is_ours = opts is not None and opts.get("fun") in _FUNCTIONS and not opts.get("print_metadata")
+        is_ours = (
+            opts is not None and opts.get("fun") in _FUNCTIONS and not opts.get("print_metadata")
+        )
         return stock(
             data, "hotpath" if is_ours and isinstance(data, Mapping) else out, opts, **kwargs
         )

@@ -273,6 +273,7 @@ SEAMS: tuple[Seam, ...] = (
         wraps="MinionManager.tune_in SyndicManager.tune_in",
     ),
     Seam(MONITORING, "salt.minion", "monitoring_beacon_config", wraps="Minion.manage_beacons"),
+    Seam(MONITORING, "salt.output", "monitoring_output", wraps="try_printout", on_minions=False),
     Seam(MONITORING, "salt.engines", "monitoring_alerts", wraps="start_engines", on_minions=False),
     Seam(
         MONITORING,

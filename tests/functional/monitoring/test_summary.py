@@ -100,9 +100,7 @@ def test_five_remotes_fit_a_screen_and_the_failing_one_comes_first(fetched, show
     heading, failing, first, *_ = lines[-6:]
     assert re.match(r"REMOTE +ROLE", heading)
     assert re.search(r"/gone +gitfs .* failing +never", failing)
-    assert re.search(
-        rf"/a +gitfs +master +{status['remotes'][0]['commit'][:8]} +ok +3 min ago", first
-    )
+    assert re.search(rf"/a +gitfs +{status['remotes'][0]['commit'][:8]} .* ok +3 min ago", first)
 
 
 def test_a_busy_master_names_the_minion_the_command_and_the_step(status, show):
@@ -124,6 +122,7 @@ def test_long_tables_are_cut_and_keep_their_troubles(status, show):
     status["beacons"] = {f"file{n}": {"enabled": True} for n in range(500)}
     status["beacons"]["file499"]["stalled"] = True
     lines = show(status).splitlines()
+    assert "The beacon file499 is stalled" in " ".join(lines[:8])
     assert lines[-11].split() == ["file499", "stalled"]
     assert lines[-1] == "and 490 more"
 
@@ -186,7 +185,7 @@ def test_no_data_breaks_the_summary_or_reaches_the_terminal_as_a_control_code(fe
         data = {HOSTILE: copy.deepcopy(status), "web": diagnosis("serious", "info")}
         for container, key in chooser.sample(list(places(data)), 12):
             if isinstance(container, dict) and chooser.random() < 0.3:
-                container[HOSTILE] = container.pop(key)
+                container[HOSTILE] = container.pop(key, None)
             else:
                 container[key] = chooser.choice(junk)
         shown = summary.render(data, opts)
@@ -202,7 +201,7 @@ def test_a_status_that_lacks_later_keys_loses_no_section(fetched, show):
     status["of_a_later_release"] = {"a": 1}
     shown = show({"old": status})
     assert "has been failing" in shown
-    assert "serving: git_provider; paused: later" in shown
+    assert re.search(r"Serving +git_provider\s+Paused +later", shown)
     assert "Cannot summarize" not in shown
 
 

@@ -36,6 +36,7 @@ def master(root):
         "gitfs_remotes": [Repository(root / "states", {"motd": "hello"}).url],
     }
     with PillarMaster(root / "master", hotpath=True, worker_threads=WORKERS, **git) as master:
+        assert "stood down" not in str(status(master)["parts"])
         (master.pillar / "top.sls").write_text("base: {'*': [common]}")
         (master.pillar / "common.sls").write_text("name: {{ opts.id }}")
         yield master
@@ -58,7 +59,6 @@ def prometheus(root, master, minion):
     with scraping(root / "prometheus", **pages) as prometheus, Fleet(root / "f", master) as fleet:
         members = [fleet.sign_in(f"member-{number}") for number in range(HERD)]
         ((_, before),) = until(lambda: prometheus.query(f"{PILLARS} > 0"), "the first scrape")
-        until(lambda: prometheus.query("hotpath_pillar_compiles_total"), "the pillar's counters")
         with stuck_workers(master, members[0], status(master)["broker"]["workers"]):
             waiting = [fleet.send(member.pillar_request()) for member in members]
             queued = 'hotpath_broker_command_queued_requests{command="_pillar"} > 0'

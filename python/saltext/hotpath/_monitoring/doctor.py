@@ -61,6 +61,7 @@ def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Fin
     yield broker_checks.broker(opts, status)
     yield broker_checks.unread_requests(status)
     yield broker_checks.slow_requests(opts, status)
+    yield event_checks.slow_listeners(status)
 
 
 def _result(findings: list[Finding]) -> dict[str, Any]:
@@ -108,5 +109,7 @@ def _subjects(status: Status) -> Iterator[str]:
         yield from (text.count(len(status["remotes"]), "remote"), "locks")
     if status.get("broker"):
         yield "broker"
+    if status.get("events"):
+        yield "event bus"
     if status["daemon"]["state"] == "running":
         yield "limits"

@@ -15,8 +15,8 @@ _MAX_LOCKS = 3
 _REMOTE_COLUMNS = (
     Column("REMOTE"),
     Column("ROLE", is_optional=True),
-    Column("REF", is_optional=True),
     Column("COMMIT", is_optional=True),
+    Column("REF", is_optional=True),
     Column("STATE"),
     Column("UPDATED"),
     Column("VIA", is_optional=True),
@@ -65,8 +65,8 @@ def _remote(remote: Status) -> Row:
     cells = (
         remote.get("url"),
         remote.get("role"),
-        remote.get("ref"),
         str(remote.get("commit") or "")[:8] or None,
+        remote.get("ref"),
         state,
         times.ago(remote.get("last_success")) or "never",
         remote.get("transport") or remote.get("provider"),
@@ -93,7 +93,8 @@ def add_beacons(page: Page, status: Status) -> None:
 
 def _beacon(name: object, beacon: Status) -> Row:
     troubles = ((state, colour) for key, state, colour in _BEACON_TROUBLES if beacon.get(key))
-    state, colour = next(troubles, ("ok" if beacon.get("enabled", True) else "disabled", PLAIN))
+    is_enabled = beacon.get("enabled", True)
+    state, colour = next(troubles, ("ok", PLAIN)) if is_enabled else ("disabled", PLAIN)
     cells = (
         name,
         state,

@@ -62,6 +62,8 @@ def test_a_master_and_a_minion(scratch):
         check_parts(minion_status)
         assert minion_status["client"]["replies"] > 0
         wait_for(lambda: status(master)["broker"].get("requests_total"), "the broker's report")
+        wait_for(lambda: status(master)["events"].get("written_directly"), "a direct event")
+        wait_for(lambda: status(master)["pillar"]["caches"]["templates"]["entries"], "a template")
         check_parts(status(master))
         if HAS_GIT_PARTS:
 

@@ -84,9 +84,10 @@ groups:
           summary: "A tenth of the pillars of {{ $labels.id }} take over 10 seconds."
           fix: salt-run hotpath.status names the slowest, and the SLS file or the ext_pillar.
 
+      # Each key rotation makes some requests unreadable, and any stranger can send an unknown command.
       - alert: HotpathRequestsFailing
         expr: |
-          increase(hotpath_broker_command_errors_total[15m]) >= 5
+          increase(hotpath_broker_command_errors_total{command!~"unreadable|other"}[15m]) >= 5
             and increase(hotpath_broker_command_errors_total[15m])
               > 0.05 * increase(hotpath_broker_command_run_seconds_count[15m])
         for: 5m

@@ -83,6 +83,8 @@ tests:
       - {series: 'hotpath_broker_command_run_seconds_count{id="ill", command="_return"}', values: 0+100x20}
       - {series: 'hotpath_broker_command_errors_total{id="well", command="_return"}', values: 0+4x20}
       - {series: 'hotpath_broker_command_run_seconds_count{id="well", command="_return"}', values: 0+100x20}
+      - {series: 'hotpath_broker_command_errors_total{id="well", command="unreadable"}', values: 0x10 500x10}
+      - {series: 'hotpath_broker_command_run_seconds_count{id="well", command="unreadable"}', values: 0x10 500x10}
     promql_expr_test:
       - expr: *firing
         eval_time: 20m

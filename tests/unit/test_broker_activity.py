@@ -145,3 +145,18 @@ def test_the_cause_of_an_overload(opts, given, commands, minions, words):
     found = cause.find(opts, given)
     assert (found.commands, found.minions) == (commands, minions)
     assert [each for each in words if each not in f"{found.text} {found.advice}"] == []
+
+
+@pytest.mark.parametrize(
+    ("queue", "expected"),
+    [
+        ({"_return": 5, "_auth": 1}, "6 requests wait (5 _return, 1 _auth)."),
+        ({"_auth": 1}, "1 request waits (1 _auth)."),
+        ({}, "requests have just waited up to 24 s."),
+    ],
+)
+def test_the_message_of_an_overload_says_what_waits(queue, expected):
+    counts = {command: {"count": count} for command, count in queue.items()}
+    given = statistics({}, queued=sum(queue.values()), queue=counts, recent_wait_seconds=24.2)
+    message = cause.of_overload(given, cause.find(OPTS, given))
+    assert message == f"The request broker is overloaded: {expected}"

@@ -113,6 +113,27 @@ def test_a_busy_master_names_the_minion_the_command_and_the_step(status, show):
     assert "Cannot summarize" not in shown
 
 
+@pytest.mark.parametrize("columns", [80, 200])
+def test_a_slow_sls_is_named_by_its_file(status, show, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    (step,) = status["broker"]["running"][0]["steps"]
+    step.update(kind="sls", name="users", file=f"/var/cache/{'x' * 64}/users/init.sls")
+    assert re.search(r"db7 .* running .* sls /.*/users/init.sls \(24 s\)", show(status))
+
+
+def test_an_idle_master_lists_its_costliest_commands_and_those_that_fail(status, show):
+    def totals(seconds, errors=0):
+        times = {"p99": 1.0, "sum": seconds}
+        return {"count": 9, "errors": errors, "recent_worker_seconds": 0.0, "run_seconds": times}
+
+    commands = {"_auth": totals(3), "_file_list": totals(0, errors=9), "_mine": totals(1)}
+    status["broker"]["commands"] = {**commands, "_pillar": totals(50), "_return": totals(4)}
+    (table,) = [block for block in show(status).split("\n\n") if "RUN P99" in block]
+    _, *rows, rest = table.splitlines()
+    assert [row.split()[0] for row in rows] == ["_pillar", "_return", "_auth", "_file_list"]
+    assert rest == "and 1 more"
+
+
 def test_a_slow_pillar_is_named_without_the_broker(status, show):
     status.update(broker={}, slow_pillars=status["broker"]["running"])
     assert re.search(r"db7 .* running .* cmd_json", show(status))
@@ -208,7 +229,20 @@ def test_a_status_that_lacks_later_keys_loses_no_section(fetched, show):
 def test_a_healthy_doctor_says_so_and_what_it_checked(scratch, show):
     result = doctor.examine(Minion(scratch, hotpath=True).opts, {}, with_summary=True)
     assert re.fullmatch(r"Healthy\. Checked install, config, daemon, \d+ parts\.", show(result))
-    assert show(diagnosis(), arg=["rollback=True"]).startswith("Stock Salt can take over.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["rollback=True"], "Stock Salt can take over."),
+        (["yes"], "Stock Salt can take over."),
+        ([{"__kwarg__": True, "rollback": True}], "Stock Salt can take over."),
+        (["rollback=False"], "Healthy."),
+        ([], "Healthy."),
+    ],
+)
+def test_only_a_rollback_check_says_that_stock_can_take_over(show, arguments, expected):
+    assert show(diagnosis(), "hotpath.doctor", arg=arguments).startswith(expected)
 
 
 def test_the_doctor_lists_the_worst_first_with_fixes_and_ages(show):
@@ -243,7 +277,7 @@ def test_all_minions_at_once_are_sorted_and_counted(show):
         "b: 1 warning.",
         "a: Healthy.",
         "",
-        "1 of 4 minions are healthy.",
+        "Healthy: 1 of the 4 minions above.",
     ]
 
 
@@ -259,6 +293,7 @@ def test_the_doctors_own_data_has_no_control_codes_for_a_master_without_the_outp
     ("format_", "value", "expected"),
     [
         *((text.age, *case) for case in [(-5, "0 s"), (59.9, "59 s"), (7199, "119 min")]),
+        (text.printable, "a\xa0b\u3000c\x9b", "a\xa0b\u3000c\\x9b"),
         (text.age, 3 * 86400, "3 days"),
         *((text.duration, *case) for case in [(0, "<1 ms"), (0.9999, "1 s"), (2.54, "2.5 s")]),
         *((text.size, *case) for case in [(0, "0 B"), (1023, "1 KiB"), (5 << 30, "5 GiB")]),

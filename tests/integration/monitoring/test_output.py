@@ -47,6 +47,11 @@ def test_a_master_without_the_package_prints_the_verdict_and_no_error(stock_mast
     assert done.returncode == 0
 
 
+def test_a_compound_command_keeps_salts_layout_and_has_the_verdict(stock_master, fleet):
+    done = stock_master.shell("salt", "out-well", "hotpath.doctor,test.ping", ",")
+    assert re.search(r"summary:\s+Healthy\. Checked .*\s+test.ping:\s+True", done.stdout)
+
+
 def test_salt_call_prints_the_summary_and_json_keeps_its_keys(fleet):
     assert fleet.shell("salt-call", "hotpath.status").stdout.startswith("minion: running, started ")
     result = fleet.call("hotpath.doctor")

@@ -55,12 +55,15 @@ def find(opts: config.Opts, statistics: _Statistics) -> Cause:
 
 def of_overload(statistics: _Statistics, cause: Cause) -> str:
     """Return the message about an overload: what waits, and why."""
-    queues = list((statistics.get("queue") or {}).items())[:_MAX_NAMED]
-    waiting = ", ".join(f"{queue['count']} {command}" for command, queue in queues)
-    return (
-        f"The request broker is overloaded: {statistics['queued']} requests wait"
-        f"{waiting and f' ({waiting})'}. {cause.text}"
-    ).strip()
+    queued = statistics["queued"]
+    waiting = "1 request waits" if queued == 1 else f"{queued} requests wait"
+    if queues := list((statistics.get("queue") or {}).items())[:_MAX_NAMED]:
+        by_command = ", ".join(f"{queue['count']} {command}" for command, queue in queues)
+        waiting += f" ({by_command})"
+    elif not queued:
+        # An overload outlasts its queue by some seconds.
+        waiting = f"requests have just waited up to {statistics['recent_wait_seconds']:.0f} s"
+    return f"The request broker is overloaded: {waiting}. {cause.text}".strip()
 
 
 def _of_slow_requests(opts: config.Opts, statistics: _Statistics, slow: list[Request]) -> Cause:

@@ -11,6 +11,7 @@ import salt.config
 from saltext.hotpath import config
 from saltext.hotpath._broker import activity, advice, cause
 from saltext.hotpath._core import pillar_times
+from saltext.hotpath._monitoring import text
 from saltext.hotpath._monitoring.finding import INFO, SERIOUS, WARNING, Finding, usage_severity
 from saltext.hotpath._monitoring.report import Status, unix_time
 
@@ -102,9 +103,9 @@ def _slow_request(opts: config.Opts, subject: str, alike: list[Any]) -> Finding:
     """`alike` has the requests of one command and sender, first those that still run."""
     worst = alike[0]
     fix = advice.for_command(opts, worst["command"], worst["steps"])
-    steps = pillar_times.summarize(worst["steps"])
+    steps, duration = pillar_times.summarize(worst["steps"]), text.duration(worst["seconds"])
     if worst.get("ended"):
-        message = f"A slow request, {subject}, took {worst['seconds']:.0f} s.{steps}"
+        message = f"A slow request, {subject}, took {duration}.{steps}"
         return Finding(INFO, "slow_request", message, fix)
     overdue = [
         str(request["pid"])
@@ -114,7 +115,7 @@ def _slow_request(opts: config.Opts, subject: str, alike: list[Any]) -> Finding:
     if overdue:
         fix += f" If it hangs, run kill -9 {' '.join(overdue)}: Salt replaces a worker that dies."
     message = (
-        f"A slow request, {subject}, has been running for {worst['seconds']:.0f} s in worker "
+        f"A slow request, {subject}, has been running for {duration} in worker "
         f"{worst['pid']}.{steps}"
     )
     return Finding(WARNING, "slow_request", message, fix)

@@ -38,7 +38,7 @@ def examine(
     and the fix, if the package could not install its hooks in this process. `with_summary` adds a
     ``summary`` of the daemon's health and of what was checked, which reads well in any outputter.
     """
-    if rollback and config.as_bool(rollback) is not False:
+    if is_rollback(rollback):
         from saltext.hotpath._monitoring import rollback as rollback_checks
 
         return _result(list(rollback_checks.findings(opts, pillar)))
@@ -47,6 +47,11 @@ def examine(
     findings = list(_health_findings(opts, pillar, daemons, status, load_failure))
     summary = f"{verdict(findings)} Checked {', '.join(_subjects(status))}."
     return {**_result(findings), "summary": summary} if with_summary else _result(findings)
+
+
+def is_rollback(argument: object) -> bool:
+    """Read the argument ``rollback``, which may be a boolean in quotes."""
+    return bool(argument) and config.as_bool(argument) is not False
 
 
 def checks_of_status(opts: config.Opts, status: Status) -> Iterator[Iterator[Finding]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -11,7 +12,12 @@ def printable(value: object) -> str:
     if text.isprintable():
         return text
     text = text.replace("\n", " ").replace("\t", " ")
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(char if _is_harmless(char) else ascii(char)[1:-1] for char in text)
+
+
+def _is_harmless(char: str) -> bool:
+    # Python takes every space but ASCII's for unprintable.
+    return char.isprintable() or unicodedata.category(char) == "Zs"
 
 
 def count(number: int, noun: str) -> str:

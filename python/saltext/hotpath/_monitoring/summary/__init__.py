@@ -64,7 +64,8 @@ def _add_minions(page: Page, results: Mapping[Any, Any], opts: config.Opts) -> N
     if len(results) > 1 and any(map(_is_diagnosis, results.values())):
         healthy = sum(_rank(result) >= findings.HEALTHY for result in results.values())
         page.gap()
-        total = f"{healthy:,} of {len(results):,} minions are healthy."
+        # With ``--static``, Salt leaves out the minions that do not answer its first ping.
+        total = f"Healthy: {healthy:,} of the {len(results):,} minions above."
         page.line(total, GOOD if healthy == len(results) else NOTICE)
 
 

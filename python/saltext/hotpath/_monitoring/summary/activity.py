@@ -14,6 +14,8 @@ _SLOW = 1
 _MAX_RUNNING = 5
 _MAX_ENDED = 3
 _MAX_COMMANDS = 3
+#: How many commands are listed beyond those, because they have errors.
+_MAX_FAILING = 2
 _MAX_NAMES = 3
 
 _REQUEST_COLUMNS = (
@@ -107,21 +109,30 @@ def _sender(request: Status) -> str:
 
 
 def _step(step: Status) -> str:
-    name = " ".join(str(step[key]) for key in ("kind", "name") if step.get(key))
-    return f"{name} ({text.duration(step['seconds'])})"
+    words = (step.get("kind"), step.get("file") or step.get("name"))
+    return f"{' '.join(str(word) for word in words if word)} ({text.duration(step['seconds'])})"
 
 
 def add_commands(page: Page, status: Status) -> None:
-    """List the commands that have taken the most of the workers' time lately."""
+    """List the commands that have taken the most of the workers' time, and then any with errors."""
     commands = (status.get("broker") or {}).get("commands") or {}
-    rows = []
-    for name in sorted(commands, key=lambda name: -commands[name].get("recent_worker_seconds", 0)):
-        stats = commands[name]
-        percentiles = (
-            (stats.get(time) or {}).get(percentile)
-            for time in ("wait_seconds", "run_seconds")
-            for percentile in ("p50", "p99")
-        )
-        shown = (None if seconds is None else text.duration(seconds) for seconds in percentiles)
-        rows.append(Row((name, f"{stats['count']:,}", f"{stats.get('errors', 0):,}", *shown)))
-    page.table(_COMMAND_COLUMNS, rows, _MAX_COMMANDS)
+    names = sorted(commands, key=lambda name: _worker_time(commands[name]), reverse=True)
+    rest = sorted(names[_MAX_COMMANDS:], key=lambda name: -commands[name].get("errors", 0))
+    failing = sum(bool(commands[name].get("errors")) for name in rest[:_MAX_FAILING])
+    rows = [_command(name, commands[name]) for name in (*names[:_MAX_COMMANDS], *rest)]
+    page.table(_COMMAND_COLUMNS, rows, _MAX_COMMANDS + failing)
+
+
+def _worker_time(stats: Status) -> tuple[float, float]:
+    """The time of the last minute, and then all the time, which ranks an idle master's commands."""
+    return stats.get("recent_worker_seconds", 0), (stats.get("run_seconds") or {}).get("sum", 0)
+
+
+def _command(name: object, stats: Status) -> Row:
+    percentiles = (
+        (stats.get(time) or {}).get(percentile)
+        for time in ("wait_seconds", "run_seconds")
+        for percentile in ("p50", "p99")
+    )
+    shown = (None if seconds is None else text.duration(seconds) for seconds in percentiles)
+    return Row((name, f"{stats['count']:,}", f"{stats.get('errors', 0):,}", *shown))

@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import salt.utils.args
+
 from saltext.hotpath import config
-from saltext.hotpath._monitoring import text
+from saltext.hotpath._monitoring import doctor, text
 from saltext.hotpath._monitoring.finding import INFO, SERIOUS, SEVERITIES, WARNING, Finding, verdict
 from saltext.hotpath._monitoring.summary import times
 from saltext.hotpath._monitoring.summary.page import BAD, GOOD, HEADING, NOTICE, Page
@@ -35,7 +37,7 @@ def add(page: Page, minion: str | None, result: Mapping[str, Any], opts: config.
     colour = GOOD if rank(result) >= HEALTHY else COLOURS[SEVERITIES[rank(result)]]
     headline = verdict(findings)
     if "summary" not in result:
-        if not findings and "rollback" in str(opts.get("arg")):
+        if not findings and _asks_about_rollback(opts):
             headline = _ROLLBACK_PASSED
     elif minion is None or not findings:
         headline = result["summary"]
@@ -58,6 +60,14 @@ def add(page: Page, minion: str | None, result: Mapping[str, Any], opts: config.
             page.line(f"As on {other}: {', '.join(names)}", hang=4)
     if len(shown) < _MAX_REMEMBERED:
         shown.update(dict.fromkeys(new, minion))
+
+
+def _asks_about_rollback(opts: config.Opts) -> bool:
+    """Tell from the command line, since that result looks like an older minion's diagnosis."""
+    if opts.get("fun") != "hotpath.doctor":
+        return False
+    arguments, keywords = salt.utils.args.parse_input(opts.get("arg") or [], condition=False)
+    return doctor.is_rollback(arguments[0] if arguments else keywords.get("rollback"))
 
 
 def _add_in_full(page: Page, findings: Sequence[Finding], *, is_spaced: bool) -> None:

@@ -24,8 +24,9 @@ def add(page: Page, minion: str | None, status: Status, opts: config.Opts) -> No
     name = minion or status["daemon"]["role"]
     page.line(_daemon(status), label=f"{name}: ", label_colour=colour, hang=4)
     with page.indented(0 if minion is None else 4):
-        _add_problems(page, problems)
-        page.gap()
+        if problems:
+            _add_problems(page, problems)
+            page.gap()
         with page.section("the parts"):
             _add_parts(page, status)
         for label, describe in _LINES:
@@ -59,7 +60,7 @@ def _add_problems(page: Page, problems: list[Finding]) -> None:
     if len(problems) > _MAX_PROBLEMS:
         more = text.count(len(problems) - _MAX_PROBLEMS, "more problem")
         page.line(f"hotpath.doctor has the fixes, and {more}.", BAD)
-    elif problems:
+    else:
         page.line(f"hotpath.doctor has the fix{'es' * (len(problems) > 1)}.", HEADING)
 
 

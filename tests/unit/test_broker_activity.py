@@ -5,6 +5,7 @@ import pytest
 from saltext.hotpath import config
 from saltext.hotpath._broker import cause
 from saltext.hotpath._broker.slow_requests import SlowRequests
+from saltext.hotpath._core import pillar_times
 
 OPTS = {"hotpath": True, "worker_threads": 4}
 POOLS = {
@@ -160,3 +161,19 @@ def test_the_message_of_an_overload_says_what_waits(queue, expected):
     given = statistics({}, queued=sum(queue.values()), queue=counts, recent_wait_seconds=24.2)
     message = cause.of_overload(given, cause.find(OPTS, given))
     assert message == f"The request broker is overloaded: {expected}"
+
+
+@pytest.mark.parametrize(
+    ("name", "within", "file", "expected"),
+    [
+        ("users", None, "/srv/pillar/users/init.sls", "/srv/pillar/users/init.sls"),
+        ("users", "git", "/cache/1f/users/init.sls", "users/init.sls"),
+        ("users.init", "git", "/cache/1f/users/init.sls", "users/init.sls"),
+        ("app.db", "git #2", "/cache/1f/app/db.sls", "app/db.sls"),
+        ("app/db", "git", "/cache/1f/app/db.sls", "app/db.sls"),
+        (None, "git", "/cache/1f/top.sls", "top.sls"),
+    ],
+)
+def test_a_file_from_git_is_named_without_the_path_of_its_cache(name, within, file, expected):
+    step = pillar_times.Step("sls" if name else "top", name, file, within)
+    assert repr(expected) in pillar_times.describe(step._asdict())

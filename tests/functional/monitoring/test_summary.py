@@ -121,6 +121,14 @@ def test_a_slow_sls_is_named_by_its_file(status, show, monkeypatch, columns):
     assert re.search(r"db7 .* running .* sls /.*/users/init.sls \(24 s\)", show(status))
 
 
+def test_only_a_running_daemon_has_parts_that_serve(status, show):
+    status["parts"]["codec"] = {"state": "on", "serving": True}
+    assert re.search(r"(?m)^Serving .*codec", show(status))
+    status["daemon"]["state"] = "dead"
+    assert re.search(r"(?m)^On .*codec", show(status))
+    assert "Serving" not in show(status)
+
+
 def test_an_idle_master_lists_its_costliest_commands_and_those_that_fail(status, show):
     def totals(seconds, errors=0):
         times = {"p99": 1.0, "sum": seconds}
@@ -222,7 +230,7 @@ def test_a_status_that_lacks_later_keys_loses_no_section(fetched, show):
     status["of_a_later_release"] = {"a": 1}
     shown = show({"old": status})
     assert "has been failing" in shown
-    assert re.search(r"Serving +git_provider\s+Paused +later", shown)
+    assert re.search(r"On +git_provider\s+Paused +later", shown)
     assert "Cannot summarize" not in shown
 
 

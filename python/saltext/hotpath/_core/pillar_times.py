@@ -11,6 +11,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -188,11 +189,21 @@ def timed_steps(spent: Iterable[Spent], running: Step | None = None) -> list[Tim
     ]
 
 
+def file_to_edit(step: TimedStep) -> str | None:
+    """Return a step's file. An ext_pillar renders a copy, so give that file's path in its tree."""
+    file: str | None = step.get("file")
+    if not (file and step.get("within")):
+        return file
+    levels = len(re.split("[./]", step["name"] or "top"))
+    is_index = file.endswith("/init.sls") and not re.search(r"(^|[./])init$", step["name"] or "")
+    return "/".join(file.split("/")[-levels - is_index :])
+
+
 def describe(step: TimedStep) -> str:
     """Return a step as a phrase, such as ``the ext_pillar 'vault'``."""
     phrase = {
-        "sls": f"the SLS {step['name']!r} in {step['file']!r}",
-        "top": f"the top file {step['file']!r}",
+        "sls": f"the SLS {step['name']!r} in {file_to_edit(step)!r}",
+        "top": f"the top file {file_to_edit(step)!r}",
         "ext_pillar": f"the ext_pillar {step['name']!r}",
         "decrypt": "decrypt_pillar",
         "setup": "loading modules and caching, around the compile",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from saltext.hotpath._core import pillar_times
 from saltext.hotpath._monitoring import text
 from saltext.hotpath._monitoring.report import Status
 from saltext.hotpath._monitoring.summary import times
@@ -109,7 +110,7 @@ def _sender(request: Status) -> str:
 
 
 def _step(step: Status) -> str:
-    words = (step.get("kind"), step.get("file") or step.get("name"))
+    words = (step.get("kind"), pillar_times.file_to_edit(step) or step.get("name"))
     return f"{' '.join(str(word) for word in words if word)} ({text.duration(step['seconds'])})"
 
 

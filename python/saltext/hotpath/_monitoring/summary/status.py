@@ -76,11 +76,13 @@ def _daemon(status: Status) -> str:
 
 def _add_parts(page: Page, status: Status) -> None:
     """Add a line for each state that parts are in."""
-    by_state: dict[str, list[str]] = {"serving": [], "idle": [], "off": []}
+    # Without a daemon, the status says which parts would serve.
+    at_work = "serving" if status["daemon"].get("state") == "running" else "on"
+    by_state: dict[str, list[str]] = {at_work: [], "idle": [], "off": []}
     for part, entry in status["parts"].items():
         state = entry.get("state")
         if state == "on":
-            state = "serving" if entry.get("serving", True) else "idle"
+            state = at_work if entry.get("serving", True) else "idle"
         by_state.setdefault(str(state), []).append(str(part))
     for state, parts in by_state.items():
         if parts:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 
 import pytest
 import salt._logging
@@ -20,6 +21,8 @@ Master.shortcuts = {**Node.shortcuts, "grains_cache": True, "grains_cache_expira
 
 
 def pytest_configure(config):
+    # The summaries wrap to this width, which parallel test processes inherit from readline.
+    os.environ.pop("COLUMNS", None)
     # Salt leaves GitPython's helper processes to the garbage collector. Whether they then warn
     # depends on the order in which their objects are collected.
     pipe = r"unclosed file <_io.(FileIO|Buffered\w+) name=\d+"

@@ -22,10 +22,10 @@ def audit(tmp_path, capsys):
     package = Path(salt.__path__[0])
     for release in (THIS, NEXT):
         for names in audit_salt.DECLARED:
-            source = Path(_review.source_path([package], names.module))
-            copy = tmp_path / release / "salt" / source.relative_to(package)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, copy)
+            if source := _review.source_path([package], names.module):
+                copy = tmp_path / release / "salt" / Path(source).relative_to(package)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, copy)
     insert(tmp_path / NEXT / "salt/payload.py", "loads", "refuse_bombs(msg)")
     insert(tmp_path / NEXT / "salt/payload.py", "dumps", "# Only a comment")
     shutil.copy(_review.RECORD, tmp_path / "record")

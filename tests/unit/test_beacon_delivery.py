@@ -122,6 +122,16 @@ def test_a_minion_that_expects_a_master_waits_for_the_first_connection():
     assert (simulation.tick(), simulation.done) == ([], 0)
 
 
+@pytest.mark.parametrize(("seconds", "has_all_masters"), [(1, True), (5, False)])
+def test_the_first_batch_waits_briefly_for_the_other_masters(seconds, has_all_masters):
+    simulation = Simulation()
+    simulation.delivery.set_connected(True, has_all_masters=False)
+    assert simulation.tick() == []
+    simulation.now += seconds
+    simulation.delivery.set_connected(True, has_all_masters=has_all_masters)
+    assert simulation.tick()
+
+
 def test_events_are_done_only_as_the_master_confirms_them():
     simulation = Simulation()
     simulation.round_trip(is_delivered=False)

@@ -117,6 +117,21 @@ def test_disabling_and_enabling_is_no_change(counters):
     assert [counts(minion), counts(minion)] == [{"a": [2, 2, 1]}, {"a": [3, 3, 1]}]
 
 
+def test_the_pillars_beacons_go_on_while_it_fails_to_render(counters, watched):
+    minion = counters("a", "hidden")
+    files = [{"files": {str(watched): {"mask": "create"}}}]
+    minion.opts["pillar"] = {"beacons": {"a": minion.opts["beacons"].pop("a"), "inotify": files}}
+    minion.tick()
+    minion.opts["pillar"] = {"_errors": ["Rendering SLS 'beacons' failed"]}
+    minion.refresh()
+    (watched / "file").touch()
+    data = {event["tag"].split("/")[3]: event["data"] for event in minion.tick()}
+    assert set(data) == {"a", "inotify"}
+    assert (data["a"]["counts"], data["inotify"]["change"]) == ([2, 2, 1], "IN_CREATE")
+    minion.opts["pillar"] = {}
+    assert counts(minion) == {"hidden": [1, 1, 1]}
+
+
 def test_a_removed_beacon_is_closed_once_and_holds_nothing(counters, notes, scratch):
     minion = counters("a")
     minion.tick()

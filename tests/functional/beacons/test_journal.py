@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 import salt.beacons
 
-from saltext.hotpath._beacons import registry
+from saltext.hotpath._beacons import registry, shutdown
 from tests.support.restarts import is_saved, journal_file
 from tests.support.waiting import wait_for
 
@@ -141,7 +142,7 @@ def test_events_outlive_their_beacons_config(start, watched, scratch, is_reconfi
     assert minion.changes() == [*expected, ("IN_Q_OVERFLOW", "watched")]
 
 
-def test_a_disabled_beacon_keeps_its_events_and_a_removed_one_drops_them(start, watched):
+def test_a_disabled_beacon_keeps_its_events_and_a_removed_one_drops_them(start, watched, caplog):
     minion = start(watching(watched))
     expected = create(watched, ["kept"])
     minion.opts["beacons"] = watching(watched, {"enabled": False})
@@ -154,6 +155,7 @@ def test_a_disabled_beacon_keeps_its_events_and_a_removed_one_drops_them(start, 
     wait_for(lambda: is_saved(minion.opts, "dropped"), "the journal")
     minion.opts["beacons"] = {}
     minion.tick()
+    assert "drops its 1 waiting events" in caplog.text
     minion.restart()
     assert minion.changes() == []
 
@@ -266,6 +268,12 @@ def test_a_services_waiting_events_and_its_delayed_change_outlive_a_restart(star
     assert statuses(minion) == [False, True, False]
 
 
+def test_a_service_beacon_that_is_disabled_still_sends_what_it_has_fired(start):
+    minion = service_minion(start, {"web": True})
+    minion.opts["beacons"]["service"].append({"enabled": False})
+    assert statuses(minion) == [True]
+
+
 @pytest.fixture
 def custom(start, scratch):
     """Makes a minion with a custom beacon, and returns a function that has it fire events."""
@@ -298,6 +306,20 @@ def test_a_custom_beacons_backlog_is_bounded_and_its_losses_are_counted(custom, 
     assert minion.registry.journal.queue("foreign", "custom").describe()["overflows"] == 6
     assert "drops its oldest events" in caplog.text
     assert "too large" in caplog.text
+
+
+def test_a_second_stop_signal_waits_until_the_journal_is_closed(start, watched):
+    minion, seen = start(watching(watched)), []
+    stock = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    signal.signal(signal.SIGTERM, lambda *_: seen.append(registry.existing()))
+    try:
+        shutdown.wrap_signal_handlers(salt_lingers=False)
+        minion.registry.on_stop.append(lambda: signal.raise_signal(signal.SIGTERM))
+        minion.stop()
+        assert wait_for(lambda: seen, "the signal") == [[]]
+    finally:
+        for number, handler in stock.items():
+            signal.signal(number, handler)
 
 
 def test_a_custom_event_that_exceeds_a_batch_goes_alone(custom):

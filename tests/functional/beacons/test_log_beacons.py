@@ -150,14 +150,21 @@ def test_a_long_backlog_is_read_in_steps_without_waiting_for_the_interval(ticker
     assert [event["data"]["raw"] for events in ticks for event in events] == expected
 
 
-def test_a_removed_beacon_forgets_its_place_unless_the_pillar_failed(minion, log):
-    beacons = minion.opts["beacons"]
-    for pillar, expected in (({"_errors": ["Rendering failed"]}, ["unseen"]), ({}, [])):
-        minion.opts.update(beacons={}, pillar=pillar)
-        minion.tick()
-        append(log, "unseen\n")
-        minion.opts.update(beacons=beacons, pillar={})
-        assert lines(minion) == expected
+def test_a_small_backlog_slows_the_reading_and_drops_no_line(ticker, log):
+    minion = ticker({"log": [{"file": str(log)}, ANY_LINE]}, hotpath_beacon_backlog=10)
+    registry.for_minion(minion.opts, is_durable=True)
+    minion.tick()
+    expected = [f"line {number:050}" for number in range(5000)]
+    append(log, "\n".join([*expected, ""]))
+    assert lines(minion) == expected
+
+
+def test_a_removed_beacon_forgets_its_place(minion, log):
+    beacons, minion.opts["beacons"] = minion.opts["beacons"], {}
+    minion.tick()
+    append(log, "unseen\n")
+    minion.opts["beacons"] = beacons
+    assert lines(minion) == []
 
 
 def test_another_file_under_the_same_name_starts_at_its_end(minion, watched):

@@ -34,6 +34,9 @@ _ACK_TIMEOUT = 600
 #: In seconds. Once one master has failed or has newly connected, the others have this long to
 #: reply. A request to a master that is down takes minutes to fail.
 _OTHERS_TIMEOUT = 10
+#: In seconds. Masters that are up sign a minion in at about the same time. The first batch waits
+#: this long for the others, or the events from before a restart would reach only the fastest.
+_SIGN_IN_TIMEOUT = 5
 #: In seconds. A stop waits for the reply to a batch that is younger than this.
 _STOP_TIMEOUT = 4
 #: A batch crosses the minion's own bus before it is sent, and a busy loop can tick meanwhile. After
@@ -67,6 +70,7 @@ class DeliveryTracker:
         #: The minion has had a master, or expects one.
         self.has_master = False
         self._is_disconnected = False
+        self._first_connected_at = math.inf
         self._is_tracking = True
         #: `on_send` can be relied on to see the next batch.
         self._sees_sends = False
@@ -89,13 +93,17 @@ class DeliveryTracker:
         if not self.has_master:
             self.has_master, self._sees_sends = True, sees_sends
 
-    def set_connected(self, is_connected: bool) -> None:
+    def set_connected(self, is_connected: bool, *, has_all_masters: bool = True) -> None:
         """Hold events back while a minion that has had a master, or expects one, is disconnected.
 
         Any other minion fires its events for its own bus, so they do not wait.
         """
         self.has_master |= is_connected
-        self._is_disconnected = self.has_master and not is_connected
+        if is_connected:
+            self._first_connected_at = min(self._first_connected_at, self._clock())
+        has_waited = self._clock() >= self._first_connected_at + _SIGN_IN_TIMEOUT
+        is_ready = is_connected and (has_all_masters or has_waited)
+        self._is_disconnected = self.has_master and not is_ready
 
     def stop_tracking(self) -> None:
         """Never wait for an ack, since the minion itself needs the events."""

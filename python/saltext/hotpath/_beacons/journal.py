@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -114,10 +115,8 @@ class Journal:
             return
         self._accounted_for.add(name)
         if self.native.previous_ending() == "interrupted":
-            log.warning(
-                "The beacon %r sends IN_Q_OVERFLOW: the minion did not stop cleanly",
-                name,
-            )
+            cause = "the minion was killed, or could not save all its events"
+            log.warning("The beacon %r sends IN_Q_OVERFLOW: %s", name, cause)
         for path in paths:
             self.queue("inotify", name).push_bytes(encode_overflow_event(path))
 
@@ -141,6 +140,8 @@ class EventQueue:
         self.module = name if kind == FOREIGN else kind
         #: The most events that may wait. The oldest are dropped.
         self.limit = 1_000_000
+        #: The beacon pauses until the queue `is_half_empty`, so no event is dropped.
+        self.is_paced = False
         self.events_sent = 0
         self.overflows = 0
         self.last_overflow: float | None = None
@@ -172,7 +173,8 @@ class EventQueue:
         return fits
 
     def push_bytes(self, event: bytes) -> None:
-        if self._native.push(self._key, event, self.limit, _max_bytes(self.limit)):
+        limit = sys.maxsize if self.is_paced else self.limit
+        if self._native.push(self._key, event, limit, _max_bytes(limit)):
             self.count_loss("drops its oldest events: too many wait for the master")
 
     def count_loss(self, warning: str) -> None:

@@ -41,8 +41,11 @@ def elect_leader(minion: Any, siblings: Siblings) -> None:
         minion.opts["beacons"] = leader.opts["beacons"]
 
 
-def track_delivery(siblings: Siblings, opts: Opts, delivery: DeliveryTracker) -> None:
-    """Tell `delivery` whether a master is connected, and hook each new request channel."""
+def track_delivery(siblings: Siblings, expected: int, opts: Opts, delivery: DeliveryTracker) -> None:
+    """Tell `delivery` whether a master is connected, and hook each new request channel.
+
+    `expected` is how many siblings there are once each has signed in.
+    """
     if _has_reactor(opts) or opts.get("master_type") == "disable":
         delivery.stop_tracking()
         return
@@ -51,7 +54,7 @@ def track_delivery(siblings: Siblings, opts: Opts, delivery: DeliveryTracker) ->
     if is_connected or opts.get("file_client") != "local" or opts.get("use_master_when_local"):
         # A deltaproxy sends all its minions' events through one channel, which may have no hook.
         delivery.expect_master(sees_sends=opts.get("metaproxy") != "deltaproxy")
-    delivery.set_connected(is_connected)
+    delivery.set_connected(is_connected, has_all_masters=sum(siblings.values()) >= expected)
     for minion in siblings:
         channel = getattr(minion, "req_channel", None)
         if channel is not None and "send" not in vars(channel):

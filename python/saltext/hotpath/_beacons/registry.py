@@ -7,9 +7,10 @@ outlives the process.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from saltext.hotpath._beacons import journal
@@ -32,7 +33,10 @@ from saltext.hotpath._beacons.journal import FOREIGN, EventQueue, Journal
 from saltext.hotpath._core import daemon, log_once, parts
 from saltext.hotpath.config import BEACON_BACKLOG, Opts
 
-#: In seconds. A stop waits this long for all beacons together to queue their last changes.
+log = logging.getLogger(__name__)
+
+#: In seconds. A stop waits this long for a tick, and then for all beacons together to queue their
+#: last changes.
 _STOP_TIMEOUT = 5
 
 
@@ -85,7 +89,7 @@ class BeaconRegistry:
         self._keeps_foreign_events = is_durable and parts.is_on("beacons", opts)
         self._foreign_limit = int(BEACON_BACKLOG.read(opts))
         self._is_in_tick = False
-        self._tick_began = 0.0
+        self._busy_until = 0.0
         self._configured: Mapping[str, BeaconConfig] = {}
         #: The running beacons, by their queues.
         self._owners: dict[EventQueue, RunningBeacon] = {}
@@ -113,7 +117,7 @@ class BeaconRegistry:
                 pass
             except Exception as error:
                 self._note_error(name, error)
-        self._is_in_tick, self._tick_began = True, time.monotonic()
+        self._is_in_tick = True
         try:
             yield
         finally:
@@ -144,10 +148,13 @@ class BeaconRegistry:
     def drop(self, name: str) -> None:
         if name not in self.running:
             return
-        beacon = self.running.pop(name).beacon
+        entry = self.running.pop(name)
+        beacon = entry.beacon
         del self._owners[beacon.queue]
         if beacon.keeps_state_when_removed:
             self._removed[type(beacon), name] = beacon
+        elif waiting := entry.describe()["backlog"]:
+            log.warning("The beacon %r is removed, and drops its %d waiting events", name, waiting)
         try:
             beacon.close()
         except Exception as error:
@@ -155,10 +162,18 @@ class BeaconRegistry:
         if not beacon.keeps_state_when_removed:
             beacon.queue.end_mirror()
 
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Put off a stop signal, whose exception would lose the events that are in hand."""
+        self._busy_until = time.monotonic() + _STOP_TIMEOUT
+        try:
+            yield
+        finally:
+            self._busy_until = 0.0
+
     def is_busy(self) -> bool:
-        """Return whether a stop should wait a moment, for a tick's end or for a master's reply."""
-        is_ticking = self._is_in_tick and time.monotonic() - self._tick_began < _STOP_TIMEOUT
-        return is_ticking or self.delivery.expects_reply_soon()
+        """Return whether a stop should wait a moment, for `busy` or for a master's reply."""
+        return time.monotonic() < self._busy_until or self.delivery.expects_reply_soon()
 
     def stop(self) -> None:
         """Queue every change so far, and save the journal, since the minion is stopping."""
@@ -177,21 +192,24 @@ class BeaconRegistry:
         if name in self.running:
             self.running[name].error = repr(error)
 
-    def collect(self, foreign: Sequence[Event] = ()) -> list[Event]:
+    def collect(self, foreign: Sequence[Event], paced: Iterable[object]) -> list[Event]:
         """Return this tick's events, ready for Salt's event bus.
 
-        `foreign` are those that stock and custom beacons have returned in this tick.
+        `foreign` are those that stock and custom beacons have returned in this tick. The beacons
+        named in `paced` run only while their queue `has_room`.
         """
         if self._keeps_foreign_events:
+            paced_queues = set(map(self._foreign_queue, paced))
             for event in foreign:
-                self._keep(event)
+                self._keep(event, paced_queues)
             foreign = ()
         self.journal.commit()
         return [*foreign, *self.delivery.next_batch(self._fill_batch)]
 
-    def _keep(self, event: Event) -> None:
+    def _keep(self, event: Event, paced_queues: set[EventQueue]) -> None:
         queue = self._foreign_queue(event["tag"].removeprefix(f"salt/beacon/{self.minion_id}/"))
         queue.module = event.get("beacon_name", queue.module)
+        queue.is_paced = queue in paced_queues
         try:
             if not queue.push(event, MAX_EVENT_BYTES):
                 queue.count_loss("drops an event that is too large for the minion's event bus")
@@ -209,17 +227,19 @@ class BeaconRegistry:
         return self._foreign_queue(name).is_half_empty()
 
     def _fill_batch(self, batch_limit: int) -> EventBatch:
-        queues = [queue for queue, entry in self._owners.items() if entry.is_enabled]
-        queues += filter(self._is_unowned_and_due, self.journal.backlogged())
+        candidates = [*self._owners, *self.journal.backlogged()]
+        queues = list(filter(self._may_send, dict.fromkeys(candidates)))
         batch = self._batcher.fill(queues, batch_limit)
         if batch.events and self.delivery.has_master:
             self.journal.native.wait_for_confirmations()
         return batch
 
-    def _is_unowned_and_due(self, queue: EventQueue) -> bool:
-        """Return whether `queue` is not that of a running beacon, nor of a disabled one of ours."""
-        config = None if queue.kind == FOREIGN else self._configured.get(queue.name)
-        return queue not in self._owners and (config is None or config.is_enabled)
+    def _may_send(self, queue: EventQueue) -> bool:
+        """Only a disabled inotify beacon holds its events back, since it goes on making them."""
+        if queue.kind != "inotify":
+            return True
+        entry = self._owners.get(queue) or self._configured.get(queue.name)
+        return entry is None or entry.is_enabled
 
     def _take_from_beacon(self, queue: EventQueue, budget: ByteBudget) -> tuple[list[Event], int]:
         if entry := self._owners.get(queue):
@@ -308,8 +328,13 @@ def existing() -> list[BeaconRegistry]:
 
 def stop_all() -> None:
     """Stop every registry of this process. `for_minion` then starts from the journals again."""
-    while _registries:
-        _registries.popitem()[1].stop()
+    for minion_id, registry in list(_registries.items()):
+        # A signal to the minion's process group comes twice, since Salt's supervisor forwards it.
+        with registry.busy():
+            try:
+                registry.stop()
+            finally:
+                del _registries[minion_id]
 
 
 def _describe(queue: EventQueue) -> dict[str, Any]:

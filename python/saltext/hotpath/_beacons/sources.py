@@ -51,6 +51,22 @@ def has_failed(pillar: Any) -> bool:
     return bool(pillar and pillar.get("_errors"))
 
 
+class PillarBeacons:
+    """The pillar's beacons. Those that a pillar with errors lacks stay until it renders again."""
+
+    def __init__(self) -> None:
+        self._latest: Mapping[Any, Any] | None = None
+
+    def kept(self, chosen: object, opts: config.Opts) -> object:
+        """Return the beacons that Salt has `chosen`, or would have if the pillar had rendered."""
+        pillar = opts.get("pillar")
+        if self._latest is not None and has_failed(pillar) and parts.is_on("beacons", opts):
+            self._latest = {**self._latest, **(in_pillar(pillar) or {})}
+            return self._latest
+        self._latest = in_pillar(pillar)
+        return chosen
+
+
 class Switches:
     """What jobs have enabled or disabled against the pillar's word, by beacon name or `ALL`.
 

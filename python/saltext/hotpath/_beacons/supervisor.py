@@ -27,6 +27,7 @@ class Supervisor:
     """The configured beacons of one minion, by name."""
 
     def __init__(self) -> None:
+        self.pillar_beacons = sources.PillarBeacons()
         self.switches = sources.Switches()
         #: Salt's count of ticks towards each beacon's interval.
         self.interval_map: dict[Any, float] = {}
@@ -68,13 +69,13 @@ class Supervisor:
                     events += beacon.poll(process or (lambda *_: None))
         if process is None:
             return None
-        for name, hosted in self._hosted.items():
-            if hosted.reader:
-                registry.journal.remember(_position_key(name), hosted.reader.stored())
-                if hosted.reader.is_behind:
-                    self.interval_map[name] = math.inf
+        readers = {name: hosted.reader for name, hosted in self._hosted.items() if hosted.reader}
+        for name, reader in readers.items():
+            registry.journal.remember(_position_key(name), reader.stored())
+            if reader.is_behind:
+                self.interval_map[name] = math.inf
         self._publish(opts, are_enabled=are_enabled)
-        return registry.collect(events) if are_enabled else None
+        return registry.collect(events, paced=readers) if are_enabled else None
 
     def _apply(
         self, config: Mapping[Any, Any], kinds: Mapping[Any, object], loader: Any, opts: Opts
@@ -85,7 +86,7 @@ class Supervisor:
         loaded = {name for name, hosted in self._hosted.items() if hosted.code.functions}
         for name in list(self._beacons):
             if name not in config:
-                if name in self._hosted and not sources.has_failed(opts.get("pillar")):
+                if name in self._hosted:
                     journal.remember(_position_key(name), None)
                 self._close(name)
             elif not self._update(name, config[name], name in kinds, is_refreshed):

@@ -42,6 +42,12 @@ def _chosen(opts: Any) -> Any:
     return opts["beacons"] if in_pillar is None else in_pillar
 
 
+def apply_config(beacons: Any) -> None:
+    """Start and close beacons to match the config of Salt's `Beacon` object, and run none."""
+    if (config := _chosen(beacons.opts)) is not None:
+        tick(beacons, config, None)
+
+
 def _switches(opts: Any) -> Any:
     from saltext.hotpath._beacons import supervisor
 
@@ -53,8 +59,7 @@ def _applied_at_once(stock: Any) -> Any:
 
     def change(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(self, *args, **kwargs)
-        if (config := _chosen(self.opts)) is not None:
-            tick(self, config, None)
+        apply_config(self)
         return result
 
     return change

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from saltext.hotpath._core import parts
 from saltext.hotpath._hooks._shape import require
+from saltext.hotpath._hooks.beacon_jobs import apply_config
 from saltext.hotpath._hooks.beacon_ticks import existing_registry, modules_to_serve
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 #: By minion id, its minion objects (one for each master) and whether each has signed in.
 _siblings: dict[str, weakref.WeakKeyDictionary[Any, bool]] = {}
+#: By minion id, how many masters it connects to at once.
+_master_counts: dict[str, int] = {}
 
 
 def wrap(module: ModuleType) -> None:
@@ -39,7 +42,11 @@ def wrap(module: ModuleType) -> None:
             from saltext.hotpath._beacons import masters
 
             masters.elect_leader(self, dict(siblings))
-        return stock_setup(self, before_connect)
+        result = stock_setup(self, before_connect)
+        if not before_connect and self.beacons_leader:
+            # The first tick is a second away, and by then jobs may have changed watched files.
+            self.io_loop.call_later(0, lambda: apply_config(self.beacons))
+        return result
 
     @functools.wraps(stock_process)
     def process_beacons(self: Any, functions: Any) -> Any:
@@ -65,6 +72,9 @@ def wrap(module: ModuleType) -> None:
 
     @functools.wraps(stock_tune_in)
     def tune_in(self: Any) -> Any:
+        masters, kind = self.opts["master"], self.opts["master_type"]
+        if isinstance(masters, list) and kind not in ("failover", "distributed"):
+            _master_counts[str(self.opts["id"])] = len(masters)
         try:
             return stock_tune_in(self)
         finally:
@@ -99,5 +109,6 @@ def _attach(minion: Any, registry: BeaconRegistry, *, salt_lingers: bool) -> Non
 
     siblings = dict(_siblings.get(registry.minion_id, {}))
     if minion in siblings:
-        masters.track_delivery(siblings, minion.opts, registry.delivery)
+        expected = _master_counts.get(registry.minion_id, 1)
+        masters.track_delivery(siblings, expected, minion.opts, registry.delivery)
         shutdown.wrap_signal_handlers(salt_lingers=salt_lingers)

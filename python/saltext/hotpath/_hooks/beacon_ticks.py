@@ -112,18 +112,19 @@ def _with_stock_modules(config: Any, opts: Any) -> Any:
 
 def tick(beacons: Any, config: Any, process: Process | None) -> Any:
     """Run one tick of the supervisor for Salt's `Beacon` object, and return the events."""
-    from saltext.hotpath._beacons import sources, supervisor
+    from saltext.hotpath._beacons import registry, sources, supervisor
 
     opts, loader = beacons.opts, beacons.beacons
-    config = sources.to_run(config, opts)
+    minion = supervisor.for_minion(opts)
+    config = sources.to_run(minion.pillar_beacons.kept(config, opts), opts)
     if not parts.can_run("beacons", opts):
         config = _with_stock_modules(config, opts)
     modules = modules_to_serve(config, opts)
     classes = {module: _our_class(loader, module) for module in set(modules.values())}
     kinds = {name: kind for name, module in modules.items() if (kind := classes[module])}
-    minion = supervisor.for_minion(opts)
     beacons.interval_map = minion.interval_map
-    return minion.tick(config, kinds, loader, opts, process)
+    with registry.for_minion(opts).busy():
+        return minion.tick(config, kinds, loader, opts, process)
 
 
 def _our_class(loader: Any, module: str) -> Any:

@@ -215,12 +215,42 @@ with SmallDisk(root / "minion" / "cache", size=1 << 20) as disk:
 """
 
 
-def test_a_full_disk_costs_one_warning_and_only_what_a_restart_finds_unsaved(scratch, watched):
+def run_with_own_mounts(script, scratch):
     namespace = ["unshare", "--user", "--map-root-user", "--mount"]
-    command = [*namespace, sys.executable, "-c", FULL_DISK, scratch]
+    command = [*namespace, sys.executable, "-c", script, scratch]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("No space left on device") == 1
+    return done.stderr
+
+
+def test_a_full_disk_costs_one_warning_and_only_what_a_restart_finds_unsaved(scratch, watched):
+    assert run_with_own_mounts(FULL_DISK, scratch).count("No space left on device") == 1
+
+
+STALL = """
+import os, pathlib, sys
+from tests.functional.beacons.test_inotify_stall import mount_that_hangs
+from tests.functional.beacons.test_journal import Restartable, watching
+from tests.support.beacons import Ticker, wait_for_idle_watchers
+from tests.support.waiting import wait_for
+
+root = pathlib.Path(sys.argv[1])
+minion = Restartable(Ticker(root / "minion", watching(root / "watched"), hotpath=["beacons"]))
+minion.tick()
+wait_for_idle_watchers()
+device = mount_that_hangs(root / "watched")
+beacon = minion.registry.running["inotify"]
+wait_for(lambda: minion.tick() or beacon.describe()["stalled"], "the stall", interval=0.5)
+minion.opts["beacons"] = {}
+minion.restart()
+os.close(device)
+assert minion.changes() == [("IN_Q_OVERFLOW", "watched")]
+"""
+
+
+@pytest.mark.oldest_and_newest
+def test_a_stop_during_a_stall_marks_the_gap(scratch, watched):
+    run_with_own_mounts(STALL, scratch)
 
 
 def test_minions_that_share_a_cachedir_keep_their_own_events(start, watched):

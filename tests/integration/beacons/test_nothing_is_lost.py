@@ -13,8 +13,8 @@ from tests.support.events import ORDERED
 from tests.support.restarts import is_saved, terminate
 from tests.support.waiting import wait_for
 
-#: This service stays as it is until the beacon has seen that status, since
-#: no beacon that polls could report a shorter one. Each change is a letter in the file `changes`.
+#: This service stays as it is until the beacon has seen that status, since no beacon that polls
+#: could report a shorter one. Each change is a letter in the file `changes`.
 FLAPPING_SERVICE = """
 import pathlib
 def status(name):
@@ -61,6 +61,10 @@ class Changes:
         later = self.count + 3
         wait_for(lambda: self.count >= later, "more changes")
 
+    def wait_for_switch(self):
+        before = self.switches
+        wait_for(lambda: self.switches > before, "the service to change")
+
 
 #: Writes each beacon event to a file in the worker that receives it, before the worker replies. A
 #: listener on the master's bus would miss the first events after the master's start.
@@ -70,10 +74,12 @@ import salt.daemons.masterapi
 
 def setup_handlers():
     stock = salt.daemons.masterapi.RemoteFuncs._minion_event
+    if stock.__module__ == __name__:
+        return False
 
     def _minion_event(self, load):
         with open(__opts__["root_dir"] + "/arrived", "a") as file:
-            file.write(json.dumps(load.get("events", [])) + "\\n")
+            file.write("\\n" + json.dumps(load.get("events", [])) + ";")
         return stock(self, load)
 
     salt.daemons.masterapi.RemoteFuncs._minion_event = _minion_event
@@ -83,7 +89,9 @@ def setup_handlers():
 
 def arrived(master, beacon):
     """Return the data of each event of `beacon` so far."""
-    batches = (master.root / "arrived").read_text().split("\n")[:-1]
+    # A line is unfinished if a worker is writing it, or was killed before it could reply.
+    lines = (master.root / "arrived").read_text().splitlines()
+    batches = (line[:-1] for line in lines if line.endswith(";"))
     events = (event for batch in batches for event in json.loads(batch))
     return [event["data"] for event in events if event["tag"].split("/")[3] == beacon]
 
@@ -116,9 +124,11 @@ def test_every_change_reaches_the_master(scratch):
 
     with master, minion:
         wait_for(lambda: arrived(master, "service"), "the first tick")
+        # On a stalled machine, the first tick can end before the folder is watched.
+        wait_for(lambda: minion.ask("hotpath.status")["beacons"]["inotify"]["watches"], "a watch")
         with changes:
             for job in ("saltutil.refresh_pillar", "state.highstate", "saltutil.sync_all"):
-                changes.wait_for_more()
+                changes.wait_for_switch()
                 minion.ask(job)
             terminate(minion)
             changes.wait_for_more()
@@ -126,16 +136,16 @@ def test_every_change_reaches_the_master(scratch):
             minion.ask("state.highstate")
 
             master.stop()
+            changes.wait_for_switch()
             in_outage = f"line {changes.count + 1}"
             wait_for(lambda: is_saved(minion.opts, in_outage), "events to wait on disk")
             terminate(minion)
             master.start()
             minion.start()
-            changes.wait_for_more()
+            changes.wait_for_switch()
 
         expected = list(range(changes.count))
         wait_for(lambda: sorted(numbers("inotify", "path")) == expected, "every file")
         wait_for(lambda: numbers("log", "raw") == expected, "every line, in order")
         wait_for(lambda: switches() >= changes.switches, "every switch of the service")
-        assert changes.switches > 3
         assert "IN_Q_OVERFLOW" not in {data["change"] for data in arrived(master, "inotify")}

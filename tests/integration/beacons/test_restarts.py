@@ -37,7 +37,8 @@ def test_a_stop_in_a_burst_loses_nothing_and_a_kill_marks_the_gap(stock_master, 
     beacons = watching(watched, "hotpath_inotify")
     minion = Minion(scratch / "restarted", stock_master, beacons=beacons, **NO_EARLY_RETRIES)
     with minion, Reported(stock_master, minion, watched) as reported:
-        reported.flush()
+        # A minion that answers jobs has started its beacons.
+        assert minion.ask("test.ping")
         names = create(watched, [str(number) for number in range(1500)])
         wait_for(reported.names, "the first batch")
         names += create(watched, ["last"])
@@ -88,13 +89,13 @@ def test_any_master_that_is_up_gets_the_events(scratch, watched):
             assert set(names) <= set(at_second.flush())
 
         second.stop()
-        create(watched, ["none"])
-        wait_for(lambda: is_saved(minion.opts, "/none"), "the journal")
+        create(watched, ["unheard"])
+        wait_for(lambda: is_saved(minion.opts, "unheard"), "the journal")
         terminate(minion)
         second.start()
         with Reported(second, minion, watched) as at_second:
             minion.start()
-            assert "none" in at_second.flush()
+            assert "unheard" in at_second.flush()
     finally:
         for daemon in (minion, first, second):
             daemon.stop()

@@ -108,15 +108,22 @@ class Journal:
         self._accounted_for.add(name)
         self.remember(_PATHS + name, encoded)
 
-    def _mark_gap(self, name: str, paths: list[bytes]) -> None:
-        from saltext.hotpath._native import encode_overflow_event
+    def note_stall(self, name: str) -> None:
+        """Mark the gap of an inotify beacon that is stalled when the minion stops."""
+        self._push_overflows(name, self.recall(f"{_PATHS}{name}") or [])
 
+    def _mark_gap(self, name: str, paths: list[bytes]) -> None:
         if name in self._accounted_for:
             return
         self._accounted_for.add(name)
         if self.native.previous_ending() == "interrupted":
             cause = "the minion was killed, or could not save all its events"
             log.warning("The beacon %r sends IN_Q_OVERFLOW: %s", name, cause)
+        self._push_overflows(name, paths)
+
+    def _push_overflows(self, name: str, paths: list[bytes]) -> None:
+        from saltext.hotpath._native import encode_overflow_event
+
         for path in paths:
             self.queue("inotify", name).push_bytes(encode_overflow_event(path))
 

@@ -41,7 +41,9 @@ def elect_leader(minion: Any, siblings: Siblings) -> None:
         minion.opts["beacons"] = leader.opts["beacons"]
 
 
-def track_delivery(siblings: Siblings, expected: int, opts: Opts, delivery: DeliveryTracker) -> None:
+def track_delivery(
+    siblings: Siblings, expected: int, opts: Opts, delivery: DeliveryTracker
+) -> None:
     """Tell `delivery` whether a master is connected, and hook each new request channel.
 
     `expected` is how many siblings there are once each has signed in.

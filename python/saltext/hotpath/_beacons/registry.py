@@ -179,6 +179,9 @@ class BeaconRegistry:
         """Queue every change so far, and save the journal, since the minion is stopping."""
         deadline = time.monotonic() + _STOP_TIMEOUT
         try:
+            for name, entry in self.running.items():
+                if entry.describe().get("stalled"):
+                    self.journal.note_stall(name)
             self._for_each(lambda beacon: beacon.begin_stop())
             self._for_each(lambda beacon: beacon.finish_stop(max(deadline - time.monotonic(), 0)))
             for callback in self.on_stop:

@@ -45,8 +45,13 @@ def wrap(module: ModuleType) -> None:
         result = stock_setup(self, before_connect)
         if not before_connect and self.beacons_leader:
             # The first tick is a second away, and by then jobs may have changed watched files.
-            self.io_loop.call_later(0, lambda: apply_config(self.beacons))
+            self.io_loop.call_later(0, start_beacons, self)
         return result
+
+    def start_beacons(minion: Any) -> None:
+        apply_config(minion.beacons)
+        if registry := existing_registry(minion.opts):
+            _attach(minion, registry, salt_lingers=salt_lingers)
 
     @functools.wraps(stock_process)
     def process_beacons(self: Any, functions: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 import salt.beacons
 
-from saltext.hotpath._beacons import registry
+from saltext.hotpath._beacons import registry, shutdown
 from tests.support.restarts import is_saved, journal_file
 from tests.support.waiting import wait_for
 
@@ -141,7 +142,7 @@ def test_events_outlive_their_beacons_config(start, watched, scratch, is_reconfi
     assert minion.changes() == [*expected, ("IN_Q_OVERFLOW", "watched")]
 
 
-def test_a_disabled_beacon_keeps_its_events_and_a_removed_one_drops_them(start, watched):
+def test_a_disabled_beacon_keeps_its_events_and_a_removed_one_drops_them(start, watched, caplog):
     minion = start(watching(watched))
     expected = create(watched, ["kept"])
     minion.opts["beacons"] = watching(watched, {"enabled": False})
@@ -154,6 +155,7 @@ def test_a_disabled_beacon_keeps_its_events_and_a_removed_one_drops_them(start, 
     wait_for(lambda: is_saved(minion.opts, "dropped"), "the journal")
     minion.opts["beacons"] = {}
     minion.tick()
+    assert "drops its 1 waiting events" in caplog.text
     minion.restart()
     assert minion.changes() == []
 
@@ -213,12 +215,42 @@ with SmallDisk(root / "minion" / "cache", size=1 << 20) as disk:
 """
 
 
-def test_a_full_disk_costs_one_warning_and_only_what_a_restart_finds_unsaved(scratch, watched):
+def run_with_own_mounts(script, scratch):
     namespace = ["unshare", "--user", "--map-root-user", "--mount"]
-    command = [*namespace, sys.executable, "-c", FULL_DISK, scratch]
+    command = [*namespace, sys.executable, "-c", script, scratch]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("No space left on device") == 1
+    return done.stderr
+
+
+def test_a_full_disk_costs_one_warning_and_only_what_a_restart_finds_unsaved(scratch, watched):
+    assert run_with_own_mounts(FULL_DISK, scratch).count("No space left on device") == 1
+
+
+STALL = """
+import os, pathlib, sys
+from tests.functional.beacons.test_inotify_stall import mount_that_hangs
+from tests.functional.beacons.test_journal import Restartable, watching
+from tests.support.beacons import Ticker, wait_for_idle_watchers
+from tests.support.waiting import wait_for
+
+root = pathlib.Path(sys.argv[1])
+minion = Restartable(Ticker(root / "minion", watching(root / "watched"), hotpath=["beacons"]))
+minion.tick()
+wait_for_idle_watchers()
+device = mount_that_hangs(root / "watched")
+beacon = minion.registry.running["inotify"]
+wait_for(lambda: minion.tick() or beacon.describe()["stalled"], "the stall", interval=0.5)
+minion.opts["beacons"] = {}
+minion.restart()
+os.close(device)
+assert minion.changes() == [("IN_Q_OVERFLOW", "watched")]
+"""
+
+
+@pytest.mark.oldest_and_newest
+def test_a_stop_during_a_stall_marks_the_gap(scratch, watched):
+    run_with_own_mounts(STALL, scratch)
 
 
 def test_minions_that_share_a_cachedir_keep_their_own_events(start, watched):
@@ -266,6 +298,12 @@ def test_a_services_waiting_events_and_its_delayed_change_outlive_a_restart(star
     assert statuses(minion) == [False, True, False]
 
 
+def test_a_service_beacon_that_is_disabled_still_sends_what_it_has_fired(start):
+    minion = service_minion(start, {"web": True})
+    minion.opts["beacons"]["service"].append({"enabled": False})
+    assert statuses(minion) == [True]
+
+
 @pytest.fixture
 def custom(start, scratch):
     """Makes a minion with a custom beacon, and returns a function that has it fire events."""
@@ -298,6 +336,20 @@ def test_a_custom_beacons_backlog_is_bounded_and_its_losses_are_counted(custom, 
     assert minion.registry.journal.queue("foreign", "custom").describe()["overflows"] == 6
     assert "drops its oldest events" in caplog.text
     assert "too large" in caplog.text
+
+
+def test_a_second_stop_signal_waits_until_the_journal_is_closed(start, watched):
+    minion, seen = start(watching(watched)), []
+    stock = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    signal.signal(signal.SIGTERM, lambda *_: seen.append(registry.existing()))
+    try:
+        shutdown.wrap_signal_handlers(salt_lingers=False)
+        minion.registry.on_stop.append(lambda: signal.raise_signal(signal.SIGTERM))
+        minion.stop()
+        assert wait_for(lambda: seen, "the signal") == [[]]
+    finally:
+        for number, handler in stock.items():
+            signal.signal(number, handler)
 
 
 def test_a_custom_event_that_exceeds_a_batch_goes_alone(custom):

@@ -41,9 +41,13 @@ RUST_LAYERS: Layers = {
         "watcher",
         "worker",
         "engine",
+        "inventory_file",
         "tree state_runs",
+        "inventory checksums",
         "rule queue os job_file",
-        "mask text",
+        "pool",
+        "details mask text",
+        "shared",
     ),
 }
 PYTHON_LAYERS: Layers = {

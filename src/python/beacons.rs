@@ -80,17 +80,19 @@ impl Watcher {
         guarded(|| Ok(Self(ProcessLocal::new(watch::Watcher::start()?.into()))))
     }
 
-    #[pyo3(signature = (rules, *, job_folder, backlog, inventory))]
+    #[pyo3(signature = (rules, *, own_files, job_folder, backlog, inventory))]
     fn configure(
         &self,
         py: Python<'_>,
         rules: Vec<PyRef<'_, WatchRule>>,
+        own_files: Vec<PathBuf>,
         job_folder: Option<PathBuf>,
         backlog: usize,
         inventory: Option<PathBuf>,
     ) -> PyResult<()> {
+        let rules = rules.into_iter().map(|rule| rule.0.clone());
         let config = watch::Config {
-            rules: rules.into_iter().map(|rule| rule.0.clone()).collect(),
+            rules: rules.map(move |rule| rule.excluding(&own_files)).collect(),
             job_folder,
             backlog,
             inventory,
@@ -130,6 +132,10 @@ impl Watcher {
         self.without_gil(py, |watcher| watcher.stats().into())
     }
 
+    fn obstacles(&self, py: Python<'_>) -> PyResult<BTreeMap<String, String>> {
+        self.without_gil(py, |watcher| watcher.obstacles())
+    }
+
     fn begin_stop(&self, py: Python<'_>) -> PyResult<()> {
         self.without_gil(py, |mut watcher| watcher.begin_stop())
     }
@@ -141,8 +147,9 @@ impl Watcher {
         })
     }
 
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.without_gil(py, |mut watcher| watcher.close())
+    #[pyo3(signature = (*, keeps_inventory))]
+    fn close(&self, py: Python<'_>, keeps_inventory: bool) -> PyResult<()> {
+        self.without_gil(py, |mut watcher| watcher.close(keeps_inventory))
     }
 }
 

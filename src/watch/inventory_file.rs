@@ -100,11 +100,13 @@ impl InventoryFile {
         }
     }
 
-    /// Whether the last inventory that was handed over is not in the file.
+    /// Whether the last inventory that was handed over is not in the file, which
+    /// `saltutil.clear_cache` may also have deleted.
     pub fn is_behind(&self) -> bool {
         self.delayed.is_some()
             || self.writer.is_busy.load(Ordering::SeqCst)
             || self.writer.has_failed.load(Ordering::SeqCst)
+            || !self.path().exists()
     }
 
     /// Whether it is time for [`Self::write_later`], given that something has changed.
@@ -124,7 +126,8 @@ impl InventoryFile {
 
     /// `has_events` says whether the beacon has reported anything since the previous inventory.
     pub fn write_later(&mut self, inventory: Inventory, has_events: bool) {
-        let delay = if has_events {
+        // With no file, a crash would lose more than with one that is ahead.
+        let delay = if has_events && self.path().exists() {
             WRITE_DELAY
         } else {
             Duration::ZERO

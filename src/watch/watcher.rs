@@ -3,6 +3,7 @@
 //! The worker makes all file system calls, so a slow disk or a hung mount blocks the loop for at
 //! most [`TICK_TIMEOUT`].
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex};
@@ -194,6 +195,11 @@ impl Watcher {
         ]
     }
 
+    /// A few of the paths that could not be watched at the last tick, each with its error.
+    pub fn obstacles(&self) -> BTreeMap<String, String> {
+        lock(&self.outbox).obstacles.clone()
+    }
+
     /// Tells the worker that the minion is stopping, and returns at once.
     pub fn begin_stop(&mut self) {
         if let Some(worker) = &self.worker {
@@ -208,9 +214,10 @@ impl Watcher {
         std::mem::take(&mut lock(&self.outbox).warnings)
     }
 
-    /// Drops the watches and the inventory of a beacon that has left the config.
-    pub fn close(&mut self) {
-        self.end_worker(Command::Close, Instant::now() + TICK_TIMEOUT);
+    /// Drops the watches of a beacon that has left the config.
+    pub fn close(&mut self, keeps_inventory: bool) {
+        let command = Command::Close { keeps_inventory };
+        self.end_worker(command, Instant::now() + TICK_TIMEOUT);
     }
 
     fn end_worker(&mut self, command: Command, deadline: Instant) {

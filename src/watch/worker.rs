@@ -57,8 +57,11 @@ pub enum Command {
     Tick(TickKind),
     /// The minion is stopping: put every change so far into the backlog, and write the inventory.
     Stop,
-    /// The beacon has left the config: delete the inventory.
-    Close,
+    /// The beacon has left the config. An inventory that is kept is not brought up to date, because
+    /// the events that wait are dropped.
+    Close {
+        keeps_inventory: bool,
+    },
     #[cfg(test)]
     Run(fn()),
 }
@@ -163,8 +166,10 @@ impl Worker {
                     self.stop();
                     return NextStep::Never;
                 }
-                Ok(Command::Close) => {
-                    self.delete_inventory();
+                Ok(Command::Close { keeps_inventory }) => {
+                    if !keeps_inventory {
+                        self.delete_inventory();
+                    }
                     return NextStep::Never;
                 }
                 #[cfg(test)]
@@ -232,6 +237,8 @@ impl Worker {
             }
             reply.is_in_state_run = engine.is_in_state_run();
             reply.is_catching_up = engine.is_catching_up();
+            let obstacles = engine.obstacles();
+            lock(&self.outbox).obstacles = obstacles;
         }
         lock(&self.outbox).watches = self.engine.as_ref().map_or(0, Engine::watch_count);
         // If the handle is gone, the next `try_recv` ends the worker. It may have been replaced, so

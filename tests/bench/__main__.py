@@ -35,6 +35,7 @@ LONG = {
     "git-growth": ["git_growth"],
     "git-updates": ["git_updates"],
     "delivery": ["beacon_delivery"],
+    "audit": ["beacon_audit"],
     "event-flood": ["event_flood"],
     "herds": ["herd_chart"],
     "slow-peers": ["slow_peers"],

@@ -76,23 +76,39 @@ class WatchRule:
         coalesce: bool,
         exclude: Sequence[str],
         exclude_regex: Sequence[str],
+        details: bool,
+        checksum: bool,
+        catch_up: bool,
     ) -> WatchRule: ...
 
 @final
 class Watcher:
-    """An inotify instance, and a thread that turns its events into a backlog.
+    """One inotify beacon's watches, whose events a background task turns into a backlog.
 
     In a forked child, every method raises `RuntimeError`.
     """
 
     def __new__(cls) -> Watcher: ...
     def configure(
-        self, rules: Sequence[WatchRule], *, job_folder: str | None, backlog: int
+        self,
+        rules: Sequence[WatchRule],
+        *,
+        own_files: Sequence[str],
+        job_folder: str | None,
+        backlog: int,
+        inventory: str | None,
     ) -> None:
-        """Watch `rules`. With Salt's `job_folder`, drop the changes made during state runs."""
+        """Watch `rules`, except for the paths that start with one of `own_files`.
+
+        With Salt's `job_folder`, drop the changes made during state runs. `inventory` is the file
+        for ``catch_up``, which is deleted if no rule has that option.
+        """
+
+    def begin_tick(self, kind: Literal["waiting", "due", "state_run"]) -> None:
+        """Start the work that `tick` waits for, and return at once."""
 
     def tick(self, kind: Literal["waiting", "due", "state_run"]) -> list[str]:
-        """Wait up to a second for the thread to catch up, and return the warnings to log.
+        """Wait up to a second for the task to catch up, and return the warnings to log.
 
         `kind` is what Salt did with the beacon in this tick: nothing, asked it for events, or
         skipped it because of a state run.
@@ -110,8 +126,17 @@ class Watcher:
     def stats(self) -> dict[str, int]:
         """Return the counters for the status, such as ``watches``. ``stalled`` is 0 or 1."""
 
-    def close(self) -> None:
-        """Stop the thread and close the inotify instance."""
+    def obstacles(self) -> dict[str, str]:
+        """Return up to ten paths that could not be watched at the last tick, with their errors."""
+
+    def begin_stop(self) -> None:
+        """Start to queue every change so far and to write the inventory, and return at once."""
+
+    def finish_stop(self, seconds: float) -> list[str]:
+        """Wait up to `seconds` for the stop, which ends the watches. Return the warnings to log."""
+
+    def close(self, *, keeps_inventory: bool) -> None:
+        """End the watches of a beacon that has left the config."""
 
 @final
 class BeaconJournal:

@@ -33,7 +33,9 @@ mod stamps;
 mod tests;
 mod verify;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
@@ -59,7 +61,8 @@ use super::queue::backlog::Origin;
 use super::queue::outbox::Outbox;
 use super::queue::packed::EventRef;
 use super::state_runs::StateRuns;
-use super::tree::{NodeId, Scan, SymlinkHop, Tree};
+use super::text::{escape, leading_directories};
+use super::tree::{NodeId, NodeKind, Scan, SymlinkHop, Tree};
 use crate::sys::fork::lock;
 
 const BACKLOG_ADVICE: &str = "raise the setting hotpath_inotify_backlog";
@@ -101,6 +104,8 @@ pub struct Engine {
     detached: DetachedNodes,
     unverified: Unverified,
     scan_queue: ScanQueue,
+    /// The error of each node whose last scan has left changes unseen, limits on watches aside.
+    obstacles: BTreeMap<NodeId, io::Error>,
     reporter: Reporter,
     unhandled: Unhandled,
     /// Every change before this time has been handled. A rescan reports the changes since then.
@@ -129,6 +134,7 @@ impl Engine {
             detached: DetachedNodes::default(),
             unverified: Unverified::new(),
             scan_queue: ScanQueue::default(),
+            obstacles: BTreeMap::new(),
             reporter: Reporter::new(outbox, waker.clone()),
             unhandled: Unhandled::default(),
             handled_until: FileTime::now(),
@@ -222,6 +228,24 @@ impl Engine {
 
     pub fn watch_count(&self) -> usize {
         self.inotify.watch_count()
+    }
+
+    /// A few of the paths that cannot be watched, each with its error.
+    pub fn obstacles(&mut self) -> BTreeMap<String, String> {
+        const MAX_SHOWN: usize = 10;
+        const MAX_PATH_BYTES: usize = 4096;
+        let tree = &self.tree;
+        self.obstacles
+            .retain(|&id, _| tree.get(id).is_some_and(|node| node.pending_scan.is_some()));
+        let shown = self.obstacles.iter().take(MAX_SHOWN).map(|(&id, error)| {
+            let path = escape(match &tree[id] {
+                node if node.kind == NodeKind::Ancestor => &*node.rule.path,
+                node => &*node.path,
+            });
+            let path = leading_directories(&path, MAX_PATH_BYTES);
+            (path.to_owned(), error.to_string())
+        });
+        shown.collect()
     }
 
     pub fn is_in_state_run(&self) -> bool {

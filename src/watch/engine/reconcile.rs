@@ -11,6 +11,7 @@ use super::{BACKLOG_ADVICE, Engine, SyncState};
 use crate::sys::fork::lock;
 use crate::watch::os::disk::{FileTime, ListedEntry};
 use crate::watch::queue::backlog::Origin;
+use crate::watch::queue::outbox::is_out_of_watches;
 use crate::watch::tree::{InodeId, NodeId, NodeKind, Scan};
 
 /// Listing this many names takes about as long as the rest of a scan.
@@ -122,6 +123,9 @@ impl Engine {
             lookahead.rewind(node, names);
         }
         let has_no_error = found.error.is_none();
+        // Without a watch, the retries still find the changes to a file or to an ancestor's names.
+        let is_visible = names.is_some() || found.meta.as_ref().is_some_and(|meta| !meta.is_dir());
+        self.obstacles.remove(&id);
         self.is_inventory_outdated |= node.rule.audit.catch_up && (has_no_error || !node.is_retry);
         match node.kind {
             NodeKind::Ancestor if has_no_error || names.is_some() => {
@@ -148,6 +152,9 @@ impl Engine {
         if let Some(error) = found.error {
             self.retry_later(id, scan, found.meta.as_ref());
             lock(&self.reporter.outbox).cannot_watch(&self.tree[id].path, &error);
+            if !is_visible && !is_out_of_watches(&error) {
+                self.obstacles.insert(id, error);
+            }
         } else if is_retry {
             // The obstacle, such as the limit on watches, has probably gone for other nodes too.
             self.scan_queue.retry(&mut self.tree, 2);

@@ -1,6 +1,6 @@
 //! The state that the worker thread shares with the minion's loop: events, warnings and counters.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +19,8 @@ pub struct Outbox {
     pub warnings: Vec<String>,
     /// The number of inotify watches in use at the last tick.
     pub watches: usize,
+    /// Some of the paths that could not be watched at the last tick, each with its error.
+    pub obstacles: BTreeMap<String, String>,
     pub overflows: usize,
     /// How often the kernel has refused a watch or an inotify instance because of a limit.
     pub limit_hits: usize,
@@ -59,7 +61,7 @@ impl Outbox {
     }
 
     pub fn cannot_watch(&mut self, path: &Path, error: &io::Error) {
-        if error.raw_os_error() == Some(libc::ENOSPC) {
+        if is_out_of_watches(error) {
             self.limit_hits += 1;
             self.warn_once(
                 "has run out of watches, so some paths are not watched until one is free: \
@@ -81,4 +83,8 @@ impl Outbox {
              fs.inotify.max_user_instances, or else the minion's limit on open files"
         ));
     }
+}
+
+pub fn is_out_of_watches(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ENOSPC)
 }

@@ -96,6 +96,23 @@ impl Rule {
         })
     }
 
+    /// Adds an exclude for each of `prefixes` that this rule could reach. Others would only slow
+    /// down its events.
+    #[must_use]
+    pub fn excluding(mut self, prefixes: &[PathBuf]) -> Self {
+        for prefix in prefixes {
+            let folders = prefix.parent().unwrap_or(prefix).iter().skip(1);
+            let mut pairs = self.segments.iter().zip(folders);
+            if pairs.all(|(segment, name)| segment.matches(name)) {
+                self.excludes.push(Exclude {
+                    matcher: Matcher::Prefix(escape(prefix).into_owned()),
+                    is_relative: false,
+                });
+            }
+        }
+        self
+    }
+
     pub fn has_excludes(&self) -> bool {
         !self.excludes.is_empty()
     }

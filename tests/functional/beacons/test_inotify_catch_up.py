@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import stat
 import time
 from pathlib import Path
@@ -109,6 +110,7 @@ def test_the_inventory_is_private_and_follows_changes_but_is_not_written_while_i
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, file)]
     assert modes == [0o700, 0o600]
     (watched / "a-new-name").touch()
+    wait_for_the_clock(watched)
     wait_for(lambda: (minion.tick(), b"a-new-name" in file.read_bytes())[1], "a new inventory")
     written = file.stat()
     for _ in range(5):
@@ -130,6 +132,26 @@ def test_the_inventory_leaves_with_its_config(minion, watched, what):
         (watched / "deleted").unlink()
         minion.opts["beacons"] = config
     assert changes(minion) == []
+
+
+def test_a_pillar_that_fails_for_a_while_costs_no_change(minion, watched):
+    config = minion.opts["beacons"]
+    minion.opts.update(beacons={}, pillar={"_errors": ["Rendering SLS 'beacons' failed"]})
+    assert changes(minion) == []
+    (watched / "deleted").unlink()
+    minion.opts["pillar"] = {"beacons": config}
+    assert changes(minion) == [("IN_DELETE", "deleted", True)]
+
+
+@pytest.mark.parametrize("when", ["while running", "at the stop"])
+def test_an_inventory_that_clear_cache_deletes_is_written_again(minion, watched, when):
+    assert changes(minion) == []
+    shutil.rmtree(inventory_folder(minion))
+    if when == "while running":
+        wait_for(lambda: minion.tick() == [] and inventories(minion), "the inventory")
+    with stopped():
+        (watched / "deleted").unlink()
+    assert changes(minion) == [("IN_DELETE", "deleted", True)]
 
 
 def test_a_damaged_inventory_costs_one_warning_and_an_overflow(minion, watched, caplog):

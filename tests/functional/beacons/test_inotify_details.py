@@ -196,6 +196,12 @@ def test_a_meaningless_value_is_refused_with_the_reason(option, reason):
         assert reason in message
 
 
+@pytest.mark.parametrize("name", ["catchup", "catch-up", "Details", "checksums"])
+def test_a_misspelt_option_beside_files_is_logged(name, caplog):
+    assert InotifyBeacon.validate(beacon("/w", [], {name: True}, ALL_OPTIONS))[0]
+    assert caplog.text.count("unknown option") == caplog.text.count(f"option {name!r}") == 1
+
+
 def test_stock_ignores_the_options_in_both_places(ticker, watched):
     settings = [{name: value} for name, value in ALL_OPTIONS.items()]
     config = {"inotify": beacon(watched, ["create"], *settings, **ALL_OPTIONS)}

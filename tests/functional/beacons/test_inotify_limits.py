@@ -5,6 +5,7 @@ Each scenario runs in a user namespace, which has its own inotify limits.
 
 import json
 import logging
+import re
 import subprocess
 import sys
 import time
@@ -83,6 +84,31 @@ def unreadable(root):
     return [while_unreadable, reported_names(minion)]
 
 
+def unreadable_and_seen_by_the_doctor(root):
+    for name in ("w/below", "shut", "above/inside", "passable"):
+        (root / name).mkdir(parents=True)
+    (root / "passable" / "f").touch(0o200)
+    modes = {"w/below": 0o300, "shut": 0o300, "above": 0o600, "passable": 0o300}
+    for name, mode in modes.items():
+        (root / name).chmod(mode)
+    paths = ("w", "shut", "above/inside", "passable/f")
+    files = {str(root / path): {"recurse": True} for path in paths}
+    minion = SynchronousTicker(root / "minion", {"inotify": [{"files": files}]}, hotpath=True)
+
+    def named():
+        reported_names(minion)
+        registry.for_minion(minion.opts).publish(minion.opts)
+        found = doctor.examine(minion.opts, {})["findings"]
+        serious = " ".join(one["message"] for one in found if one["severity"] == "serious")
+        return sorted(re.findall(rf"skips the path {root}/(\S+), [^.]* Permission denied", serious))
+
+    with recorder.running("minion", minion.opts):
+        while_unreadable = named()
+        for name in modes:
+            (root / name).chmod(0o700)
+        return [while_unreadable, named()]
+
+
 def write_with_a_later_ctime(path):
     now = time.time()
     wait_for(lambda: path.write_text("x") and path.stat().st_ctime > now, "the clock to move")
@@ -112,6 +138,11 @@ def unreadable_parent_and_file(root):
         (seen_by_the_doctor, [20, 20, ["beacon_unwatched", "inotify_limit"]], "max_user_watches"),
         (out_of_instances, [[], ["f"]], "fs.inotify.max_user_instances"),
         (unreadable, [["seen"], ["hidden"]], r'w/shut\n" and keeps trying: Permission denied'),
+        (
+            unreadable_and_seen_by_the_doctor,
+            [["above/inside", "shut", "w/below"], []],
+            'shut" and keeps trying',
+        ),
         (unreadable_parent_and_file, [["f", "f"], [], ["f"]], 'p/f" and keeps trying'),
     ],
 )

@@ -1,12 +1,13 @@
 """The inotify beacon on a real minion: beacons that states add, and changes while it is down."""
 
 import hashlib
+import re
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.support.beacons import inotify_descriptors
+from tests.support.beacons import Reported, inotify_descriptors
 from tests.support.daemons import Minion
 from tests.support.waiting import wait_for
 
@@ -31,6 +32,27 @@ def test_each_managed_file_with_a_beacon_is_watched(stock_master, scratch):
 
             wait_for(are_all_reported, "an event from each beacon", interval=0.5)
         assert len(inotify_descriptors(minion.loop_pid)) < len(files)
+
+
+def test_a_beacon_on_the_minions_own_folders_does_not_feed_itself(stock_master, scratch):
+    root = scratch / "audited"
+    options = {"recurse": True, "auto_add": True, "catch_up": True}
+    beacons = {"inotify": [{"files": {str(root): options}}]}
+    minion = Minion(root, stock_master, hotpath=True, beacons=beacons)
+    with minion, Reported(stock_master, minion, root) as reported:
+        cachedir = Path(minion.config["cachedir"])
+        assert root in cachedir.parents
+        assert root in Path(minion.config["sock_dir"]).parents
+        reported.flush()
+
+        def is_stored():
+            files = cachedir.glob("hotpath-inventories/*")
+            return any(b"marker-" in file.read_bytes() for file in files if not file.suffix)
+
+        wait_for(is_stored, "an inventory with the marker")
+        reported.flush()
+        folders = {path.parent.relative_to(root) for path in reported.paths()}
+    assert not [one for one in folders if re.search("hotpath-(inv|minion)|journals", str(one))]
 
 
 def test_catch_up_after_a_clean_stop_and_after_a_kill(stock_master, scratch):

@@ -151,6 +151,7 @@ def test_the_doctor_names_each_beacon_that_watches_nothing(minion, scratch):
         "fine": inotify(fine),
         "typo": inotify({str(scratch): {"mask": ["modfy"]}}),
         "partly": inotify({**fine, "relative": {}, str(scratch / "gone"): {}}),
+        "empty": inotify({}),
         "load": [{"averages": {"1m": [0.0, 2.0]}}],
         "memusage": [],
         "log": [{"file": str(scratch / "her*")}],
@@ -163,6 +164,7 @@ def test_the_doctor_names_each_beacon_that_watches_nothing(minion, scratch):
         ("serious", "beacon_invalid", "typo", "modfy"),
         ("serious", "beacon_invalid", "unknown", "is not available"),
         ("serious", "beacon_path_skipped", "partly", "relative"),
+        ("warning", "beacon_path_missing", "empty", "no path"),
         ("warning", "beacon_path_missing", "log", "her*"),
         ("warning", "beacon_path_missing", "partly", "gone"),
     ]

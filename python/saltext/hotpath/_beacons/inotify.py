@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from saltext.hotpath import config
-from saltext.hotpath._beacons import inotify_config
+from saltext.hotpath._beacons import inotify_config, journal, sources
 from saltext.hotpath._beacons.base import Beacon, ByteBudget, Event, Settings
+from saltext.hotpath._core import store
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class InotifyBeacon(Beacon):
         self._watcher = Watcher()
         self._files = inotify_config.Files({}, {})
         self._settings: Settings | None = None
+        self._opts: config.Opts = {}
         self._applied: object = None
         self._tick_kind: Literal["waiting", "due", "state_run"] = "waiting"
         self._backlog_limit = 0
@@ -53,7 +55,11 @@ class InotifyBeacon(Beacon):
             rules = list(files.rules.values())
             self.queue.mirror(self._watcher, list(files.rules), backlog)
             self._watcher.configure(
-                rules, job_folder=job_folder, backlog=backlog, inventory=self._inventory_file(opts)
+                rules,
+                own_files=_own_files(opts),
+                job_folder=job_folder,
+                backlog=backlog,
+                inventory=self._inventory_file(opts),
             )
             for path, problem in files.skipped.items():
                 if self._files.skipped.get(path) != problem:
@@ -61,13 +67,13 @@ class InotifyBeacon(Beacon):
                     log.error(message, self.name, path, problem)
             self._files, self._applied = files, (files, backlog, job_folder)
             self._backlog_limit = backlog
-        self._settings = settings
+        self._settings, self._opts = settings, opts
 
     def _inventory_file(self, opts: config.Opts) -> str:
         # A beacon's name can hold slashes, and proxies can share a cachedir.
         owner = ascii((str(opts.get("id")), str(self.name))).encode()
         name = hashlib.sha256(owner).hexdigest()[:32]
-        return os.path.join(opts["cachedir"], "hotpath-inventories", name)
+        return os.path.join(_inventory_folder(opts), name)
 
     def on_due(self, functions: Mapping[str, Any]) -> None:
         self._tick_kind = "due"
@@ -90,9 +96,12 @@ class InotifyBeacon(Beacon):
         for counter, timestamp_key in _TIMESTAMP_KEYS.items():
             if self._stats[counter] > before[counter]:
                 self._timestamps[timestamp_key] = time.time()
+        skipped = {path: f"its config {problem}" for path, problem in self._files.skipped.items()}
+        for path, error in self._watcher.obstacles().items():
+            skipped[path] = f"it cannot be read: {error}"
         return {
             "paths": list(self._files.rules),
-            "skipped_paths": dict(self._files.skipped),
+            "skipped_paths": skipped,
             "backlog_limit": self._backlog_limit,
             **self._stats,
             "stalled": bool(self._stats["stalled"]),
@@ -110,4 +119,19 @@ class InotifyBeacon(Beacon):
             log.warning("The beacon %r %s", self.name, warning)
 
     def close(self) -> None:
-        self._watcher.close()
+        # The beacons of a pillar that did not render come back, and must then catch up.
+        self._watcher.close(keeps_inventory=sources.has_failed(self._opts.get("pillar")))
+
+
+def _inventory_folder(opts: config.Opts) -> str:
+    return os.path.join(opts["cachedir"], "hotpath-inventories")
+
+
+def _own_files(opts: config.Opts) -> list[str]:
+    """Return the folders that are written after each event. Reporting them would never end."""
+    folders = (
+        os.path.dirname(journal.folder(opts)),
+        _inventory_folder(opts),
+        str(store.folder(opts["sock_dir"], "minion", opts.get("id"))),
+    )
+    return sorted({*map(os.path.abspath, folders), *map(os.path.realpath, folders)})

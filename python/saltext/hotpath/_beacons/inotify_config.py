@@ -53,6 +53,7 @@ def parse_files(settings: Settings) -> Files:
         raise _invalid("must include files")
     if not isinstance(settings["files"], Mapping):
         raise _invalid("invalid, files must be a dict")
+    _warn_of_misspellings(settings)
     switches = _parse_switches(settings, dict.fromkeys(_SWITCHES, False))
     given = (settings["files"], switches)
     cached = _cache.get(key := repr(given))
@@ -70,6 +71,16 @@ def parse_files(settings: Settings) -> Files:
         del _cache[next(iter(_cache))]
     _cache[key] = (copy.deepcopy(given), parsed)
     return parsed
+
+
+def _warn_of_misspellings(settings: Settings) -> None:
+    """Salt and its states put keys of their own beside ``files``, so only near misses count."""
+    for name in settings.keys() - AUDIT_OPTIONS:
+        if re.fullmatch(r"(?i)(detail|check.?sum|catch.?up)s?", str(name)):
+            log_once.warning(
+                f"The inotify beacon ignores the unknown option {name!r}. "
+                f"The options for auditing are {', '.join(AUDIT_OPTIONS)}."
+            )
 
 
 def _parse_switches(options: Mapping[str, Any], defaults: dict[str, bool]) -> dict[str, bool]:

@@ -51,8 +51,15 @@ def _of_beacon(subject: str, beacon: Status) -> Iterator[Finding]:
         yield Finding(
             SERIOUS,
             "beacon_path_skipped",
-            f"{subject} skips the path {path}, because its config {problem}.",
-            f"Correct that path or its options. {_APPLY}",
+            f"{subject} skips the path {path}, because {problem}.",
+            f"Let the minion's user read that path, or correct the beacon's config. {_APPLY}",
+        )
+    if beacon.get("paths") == []:
+        yield Finding(
+            WARNING,
+            "beacon_path_missing",
+            f"{subject} has no path, so it watches nothing.",
+            f"Add one under its files. {_APPLY}",
         )
     for path in beacon.get("missing_paths", ()):
         yield Finding(

@@ -12,12 +12,14 @@ from saltext.hotpath import config
 from saltext.hotpath._beacons import sources
 from saltext.hotpath._beacons.base import merged
 from saltext.hotpath._beacons.common_settings import normalized
+from saltext.hotpath._beacons.inotify_config import AUDIT_OPTIONS
 from saltext.hotpath._monitoring.finding import Finding
 from saltext.hotpath._monitoring.rollback.finding import differs, refuses
 
 #: When Salt reads one of these keys, it deletes the whole list item that contains it.
 _READ_BY_SALT = ("interval", "enabled", "disable_during_state_run")
-_STOCK_PATH_OPTIONS = ("mask", "recurse", "auto_add", "exclude")
+#: Stock either applies these under a path, or is meant to ignore them.
+_PORTABLE_OPTIONS = ("mask", "recurse", "auto_add", "exclude", *AUDIT_OPTIONS)
 _SERVICE_SWITCHES = ("onchangeonly", "emitatstartup", "is_running_state")
 
 
@@ -101,7 +103,7 @@ def _inotify(beacon: str, settings: Mapping[str, Any], stock: Any) -> Iterator[F
                 "Name each file, or watch their folder.",
             )
         if isinstance(options, Mapping):
-            if ignored := [str(option) for option in options if option not in _STOCK_PATH_OPTIONS]:
+            if ignored := [str(option) for option in options if option not in _PORTABLE_OPTIONS]:
                 yield differs(
                     f"{subject} has {' and '.join(ignored)}, which stock Salt ignores there.",
                     "Put coalesce beside files, and excl_unlink, oneshot or onlydir in the mask.",

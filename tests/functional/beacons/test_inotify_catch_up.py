@@ -134,13 +134,17 @@ def test_the_inventory_leaves_with_its_config(minion, watched, what):
     assert changes(minion) == []
 
 
-def test_a_pillar_that_fails_for_a_while_costs_no_change(minion, watched):
-    config = minion.opts["beacons"]
-    minion.opts.update(beacons={}, pillar={"_errors": ["Rendering SLS 'beacons' failed"]})
+def test_a_pillar_that_fails_for_a_while_costs_no_change_with_the_part_off(ticker, watched):
+    files = {str(watched): {"catch_up": True}}
+    pillar = {"beacons": {"audit": [{"beacon_module": "hotpath_inotify"}, {"files": files}]}}
+    minion = ticker({}, hotpath=False)
+    minion.opts["pillar"] = pillar
+    wait_for(lambda: minion.tick() == [] and inventories(minion), "the inventory")
+    minion.opts["pillar"] = {"_errors": ["Rendering SLS 'beacons' failed"]}
     assert changes(minion) == []
-    (watched / "deleted").unlink()
-    minion.opts["pillar"] = {"beacons": config}
-    assert changes(minion) == [("IN_DELETE", "deleted", True)]
+    os.mknod(watched / "f")
+    minion.opts["pillar"] = pillar
+    assert changes(minion) == [("IN_CREATE", "f", True)]
 
 
 @pytest.mark.parametrize("when", ["while running", "at the stop"])

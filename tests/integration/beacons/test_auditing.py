@@ -35,7 +35,7 @@ def test_each_managed_file_with_a_beacon_is_watched(stock_master, scratch):
 
 
 def test_a_beacon_on_the_minions_own_folders_does_not_feed_itself(stock_master, scratch):
-    root = scratch / "audited"
+    root = scratch / "own"
     options = {"recurse": True, "auto_add": True, "catch_up": True}
     beacons = {"inotify": [{"files": {str(root): options}}]}
     minion = Minion(root, stock_master, hotpath=True, beacons=beacons)

@@ -1,13 +1,15 @@
 """Every change on disk counts in the next compile, and no compile sees another's state."""
 
 import os
+import resource
 import shutil
 
 import pytest
 import salt.fileclient
 import salt.loader
 
-from saltext.hotpath._pillar import cache, salt_files
+from saltext.hotpath._git.scope import setting
+from saltext.hotpath._pillar import cache, salt_files, scope
 from tests.support import pillar_site
 from tests.support.pillars import Compiler, counter, one_sls
 from tests.support.waiting import wait_for
@@ -73,6 +75,26 @@ def test_a_disabled_module_is_not_in_a_cached_mapping(tmp_path):
     assert compiler.both() == {"v": False}
 
 
+def test_a_worker_that_ran_out_of_descriptors_finds_its_modules_again(tmp_path):
+    def mapping():
+        return salt.loader.LazyLoader([renderers], opts, tag="render").file_mapping
+
+    compiler = Compiler(tmp_path, one_sls("v: 1"))
+    compiler.ours()
+    renderers = f"{salt.loader.SALT_BASE_PATH}/renderers"
+    # The disabled name gives this test an entry of its own in the cache.
+    opts = {**compiler.opts, "disable_renders": [str(tmp_path)]}
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with setting(scope.active, True):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            without_descriptors = [mapping(), mapping()]
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert without_descriptors == [{}, {}]
+        assert "jinja" in mapping()
+
+
 def test_an_extension_that_is_installed_and_removed(tmp_path, monkeypatch):
     compiler = Compiler(tmp_path, one_sls("v: {{ salt['test.echo']('stock') }}"))
     packages = tmp_path / "packages"
@@ -112,10 +134,22 @@ def test_a_template_can_use_the_file_server(tmp_path):
     assert compiler.both() == {"v": "hello"}
 
 
+def test_a_broken_file_server_fails_each_sls_that_uses_it_with_the_cause(tmp_path):
+    uses = "v: {{ salt['cp.list_master']() }}"
+    files = {"top.sls": "base: {'*': [a, b, c]}", "a.sls": uses, "b.sls": uses, "c.sls": "c: 1"}
+    compiler = Compiler(tmp_path, files, fileserver_backend=["own"], __fs_update=True)
+    backend = "def envs(): return []\ndef init(): raise RuntimeError('no bucket')"
+    pillar_site.write(compiler.modules, {"fileserver/own.py": backend})
+    pillar = compiler.ours()
+    assert pillar["c"] == 1
+    assert ["no bucket" in error for error in pillar["_errors"]] == [True, True]
+
+
 def test_only_an_old_file_of_salts_is_trusted_by_its_times(tmp_path):
     (tmp_path / "module.py").touch()
     assert salt_files.stamp(str(tmp_path / "module.py")) is None
-    assert salt_files.stamp(os.path.realpath(salt.loader.__file__)) is not None
+    # Installing the same Salt elsewhere makes hard links, which count as a change.
+    wait_for(lambda: salt_files.stamp(os.path.realpath(salt.loader.__file__)), "a stamp")
 
 
 @pytest.mark.parametrize("ignored", [[], ["skip*"]])

@@ -27,9 +27,11 @@ def wrap(fileserver: ModuleType) -> None:
             stock_init(self, opts, **kwargs)
 
     def open_on_first_use(self: Any, name: str) -> Any:
-        if _UNOPENED in vars(self):
-            opts, kwargs = vars(self).pop(_UNOPENED)
+        if arguments := vars(self).get(_UNOPENED):
+            opts, kwargs = arguments
             stock_init(self, opts, **kwargs)
+            # After an error the arguments stay, so that the next use reports the cause too.
+            vars(self).pop(_UNOPENED, None)
         return object.__getattribute__(self, name)
 
     @functools.wraps(stock_close)

@@ -30,8 +30,11 @@ class _Folder(NamedTuple):
         return cls(path, salt_files.stamp(path), _names(path))
 
     def is_unchanged(self) -> bool:
-        stamp = salt_files.stamp(self.path)
-        return stamp == self.stamp and (stamp is not None or _names(self.path) == self.names)
+        if salt_files.stamp(self.path) != self.stamp:
+            return False
+        # A listing that failed, as for lack of descriptors, may succeed with the same stamp.
+        stamp_suffices = self.stamp is not None and self.names is not None
+        return stamp_suffices or _names(self.path) == self.names
 
 
 class _Scan(NamedTuple):

@@ -22,7 +22,7 @@ _VALUES = (
     "{{ '192.0.2.1' | is_ip }}",
     "{{ [3, 1, 2] | sort | json }}",
     "{{ 7 is odd }}",
-    "{{ 1 + 2 ~ 'x' }}",
+    "{{ (1 + 2) ~ 'x' }}",
     "{{ absent | default('none') }}",
     "{{ sls }}-{{ tplfile }}-{{ saltenv }}",
     "{{ salt['grains.get']('os_family') }}",
@@ -37,14 +37,21 @@ _VALUES = (
 )
 _HEADER = """\
 {% from 'lib/map.jinja' import site with context %}
-{% from 'lib/macros.jinja' import greet %}
+{% from 'lib/macros.jinja' import greet, known %}
 """
 _LIBRARY = {
     "lib/map.jinja": (
         "{% import_yaml './defaults.yaml' as site %}\n"
         "{% do site.update(name=site.name ~ grains.id) %}\n"
     ),
-    "lib/macros.jinja": "{% macro greet(name) %}hello-{{ name }}{% endmacro %}\n",
+    "lib/macros.jinja": (
+        "{% set known = '[0]' | load_json %}\n"
+        "{% macro greet(name) %}{% do known.append(name) %}hi-{{ known | join }}{% endmacro %}\n"
+    ),
+    "lib/parent.jinja": "inherited: {% block value %}x{% endblock %}-y\n\n",
+    "lib/child.jinja": (
+        "{% extends 'lib/parent.jinja' %}{% block value %}{{ super() ~ grains.id }}{% endblock %}"
+    ),
     "lib/broken.jinja": "\n{% set x = grains.nothing.here %}\n",
 }
 _BLOCKS = (
@@ -54,6 +61,9 @@ _BLOCKS = (
     "defaults: &shared {k: {x: 1}, l: [1]}\ne: *shared\nf: *shared\n",
     "e: {k: {y: {z: 1}}, l: [2]}\n",
     "f: {k: {y: {w: 2}}}\ne: {k: 3}\n",
+    "{% do grains.roles.append(sls) %}{% do pillar.update(n=sls) %}\n",
+    "{% do known.append(grains.id) %}known: {{ known | json }}\n",
+    "{% include 'lib/child.jinja' %}\n",
 )
 _ERRORS = (
     "\nbad: {{ undefined_name }}\n",
@@ -77,6 +87,7 @@ _TARGETS = (
     ("not L@web3 and G@roles:web", "compound"),
     ("odd", "nodegroup"),
     ("n:1", "pillar"),
+    ("I@n:1 or N@odd", "compound"),
 )
 _OPTIONS = {
     "pillar_source_merging_strategy": (
@@ -91,6 +102,7 @@ _OPTIONS = {
     "pillar_includes_override_sls": (False, True),
     "pillar_safe_render_error": (False, False, True),
     "ext_pillar_first": (False, True),
+    "renderer": ("jinja|yaml", "jinja|yaml", "jinja|yaml", "jinja|yamlex"),
     "allow_undefined": (False, False, True),
     "jinja_env": ({}, {"trim_blocks": True}),
     "jinja_sls_env": (
@@ -119,15 +131,14 @@ def tree(random, ciphertext):
     for target, kind in [_TARGETS[0], *random.sample(_TARGETS[1:], 4)]:
         listed = random.sample([*names, "sub.*", "ignored.*", "absent"], 3)
         top[target] = [{"match": kind}, {"ignore_missing": random.random() < 0.8}, *listed]
-    return {**files, "top.sls": f"base: {json.dumps(top, indent=1)}\n"}
+    return {**files, "top.sls": f"{{{{ saltenv }}}}: {json.dumps(top, indent=1)}\n"}
 
 
 def sls(random, includable=(), ciphertext=None):
     kind = random.random()
     if kind < 0.1:
-        return (
-            "#!py\ndef run():\n    return {'a': {'py': (__grains__['id'], {1})}, 'b': {'c': {}}}\n"
-        )
+        data = "{'a': {'py': (__grains__['id'], {1})}, 'b': {'c': {}, 'd': __grains__['roles']}}"
+        return f"#!py\ndef run():\n    return {data}\n"
     if kind < 0.2 and ciphertext:
         return f"#!jinja|yaml|gpg\nsecret: {json.dumps(ciphertext)}\nb: {{{{ grains.id }}}}\n"
     text = random.choice(["", "", '#jinja2: {"trim_blocks": true}\n', "#!jinja|jinja|yaml\n"])

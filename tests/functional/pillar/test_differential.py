@@ -17,7 +17,7 @@ from tests.support.daemons import scratch_folder
 from tests.support.git import Repository
 from tests.support.git_provider import Pillars
 from tests.support.git_signing import Keyring, PgpKey
-from tests.support.pillars import Compiler, counter
+from tests.support.pillars import Compiler, counter, one_sls
 
 SEEDS = range(int(os.environ.get("HOTPATH_TEST_SEEDS", "8")))
 
@@ -38,13 +38,19 @@ def test_a_random_pillar(tmp_path, gpg, seed):
     files = random_pillars.tree(random, ciphertext)
     compiler = Compiler(tmp_path, files, gpg_keydir=home, **random_pillars.options(random))
     pillar_site.write(compiler.modules, {"pillar/random.py": random_pillars.EXT_PILLAR})
+    # The same names have other texts in `dev`, which falls back to the files of `base`.
+    editable = [name for name in files if name.endswith(".sls") and name != "top.sls"]
+    dev = {name: random_pillars.sls(random) for name in random.sample(editable, 4)}
+    pillar_site.write(tmp_path / "dev", {**dev, "lib/defaults.yaml": "name: dev-"})
+    if seed % 2:
+        compiler.opts["pillar_roots"]["dev"] = [str(tmp_path / "dev"), str(compiler.root)]
     hits = counter("templates")
     for number in range(4):
         override = random.choice([None, {"a": {"given": [number]}}])
-        compiler.both(f"web{number}", pillar_override=override)
+        pillarenv = random.choice([None, *compiler.opts["pillar_roots"]])
+        compiler.both(f"web{number}", pillar_override=override, pillarenv=pillarenv)
         if random.random() < 0.5:
-            edited = random.choice([name for name in files if name[-4:] == ".sls" != name[3:]])
-            compiler.write({edited: random_pillars.sls(random)})
+            compiler.write({random.choice(editable): random_pillars.sls(random)})
         else:
             compiler.opts.update(random_pillars.options(random))
     compiler.ours(), compiler.ours()
@@ -59,6 +65,17 @@ def test_gpg_decrypts_for_each_compile_and_its_output_is_not_kept(tmp_path, gpg)
     entries = counter("templates", "entries")
     assert compiler.both() == {"secret": "hunter2"}
     assert counter("templates", "entries") == entries
+
+
+def test_salts_own_pillar_cache_keeps_each_minions_pillar(tmp_path):
+    compiler = Compiler(tmp_path, one_sls("v: old-{{ grains.id }}"), pillar_cache=True)
+    (tmp_path / "cache" / "pillar_cache").mkdir(parents=True)
+    assert compiler.ours("web0") == {"v": "old-web0"}
+    compiler.write(one_sls("v: new-{{ grains.id }}"))
+    hits = counter("templates")
+    assert compiler.ours("web0") == compiler.stock("web0") == {"v": "old-web0"}
+    assert compiler.ours("web1") == compiler.stock("web1") == {"v": "new-web1"}
+    assert counter("templates") > hits
 
 
 def test_random_pillars_from_git_remotes(tmp_path):

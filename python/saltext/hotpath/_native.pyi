@@ -16,6 +16,7 @@ from saltext.hotpath._git.refusals import Fields as RefusedFields
 from saltext.hotpath._git.signers import Signers
 
 __all__ = [
+    "BeaconJournal",
     "ClientHandle",
     "EventLoopDriver",
     "FetchReason",
@@ -41,6 +42,7 @@ __all__ = [
     "_panic",
     "decode_payload",
     "die_with_parent",
+    "encode_overflow_event",
     "encode_payload",
     "git_cache_status",
     "is_complete_payload",

@@ -34,12 +34,15 @@ def sites():
 
 def frames_of(site, work, prefix):
     """Return the reply to `work` and the frames that it causes, with their stamps blanked."""
-    with BusRecorder(site.master) as site.bus:
-        reply = work(site)
-        site.flush()
-        frames = [frame for frame in site.bus.frames() if prefix.encode() in frame]
-    assert all(map(STAMP.search, frames))
-    return reply, [TIMES.sub(b"", frame) for frame in frames]
+    # One stamp in a million falls on a whole second, and has no fraction. Its frame is shorter.
+    for _ in range(2):
+        with BusRecorder(site.master) as site.bus:
+            reply = work(site)
+            site.flush()
+            frames = [frame for frame in site.bus.frames() if prefix.encode() in frame]
+        if all(map(STAMP.search, frames)):
+            return reply, [TIMES.sub(b"", frame) for frame in frames]
+    raise AssertionError("An event has no stamp.")
 
 
 def assert_alike(sites, work, count, prefix="test/"):

@@ -1,13 +1,16 @@
 """Floods on a real master: their order, and what they do to a listener that falls behind."""
 
+import contextlib
 import itertools
 import os
 import select
 import signal
+import socket
 import time
 
 import pytest
 
+from saltext.hotpath._core import compat
 from saltext.hotpath._events import writer
 from tests.integration.events.support import running
 from tests.support import bus
@@ -19,6 +22,8 @@ pytestmark = pytest.mark.oldest_and_newest
 
 #: A reaction that logs the number of its event.
 REACTION = "{% do salt.file.append(opts.root_dir ~ '/reacted', data.number | string) %}{}"
+#: Salt's limits on a listener's backlog. Salt 3006 has only the one in bytes.
+MAX_EVENTS, MAX_BYTES = 2_000, 8_000_000
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +31,8 @@ def site():
     with scratch_folder() as root:
         (root / "react.sls").write_text(REACTION)
         reactor = [{"test/react": [str(root / "react.sls")]}]
-        with running(root, hotpath=True, worker_threads=2, reactor=reactor) as site:
+        limits = {"pub_server_write_queue_size": MAX_EVENTS, "ipc_write_buffer": MAX_BYTES}
+        with running(root, hotpath=True, worker_threads=2, reactor=reactor, **limits) as site:
             yield site
 
 
@@ -84,18 +90,42 @@ def next_report(site):
     return site.reported()
 
 
+@contextlib.contextmanager
+def lagging_listener(site, *, megabytes=1, events=0):
+    """Yield the socket of a listener that is about that far behind."""
+    with bus.connect(site.master) as listener:
+        wait_for(lambda: site.flush() or select.select([listener], [], [], 0)[0], "its first event")
+        for _ in range(megabytes):
+            site.ask("_minion_event", tag="test/large", data={"text": "x" * 1_000_000})
+        site.fire("test/small", range(events))
+        yield listener
+
+
 def test_salt_sets_the_pace_while_a_listener_is_behind(site):
     wait_for_direct_writes(site)
-    with bus.connect(site.master) as stuck:
-        wait_for(lambda: site.flush() or select.select([stuck], [], [], 0)[0], "its first event")
-        site.ask("_minion_event", tag="test/large", data={"text": "x" * 900_000})
-        wait_for(lambda: site.bus.count("test/large"), "the large event")
+    with lagging_listener(site):
         before = next_report(site)
         assert os.getpid() in [listener["pid"] for listener in before["slow_listeners"]]
         site.fire("test/paced", range(200))
         wait_for(lambda: site.numbers("test/paced") == list(range(200)), "the events")
         assert next_report(site)["written_directly"] == before["written_directly"]
     wait_for_direct_writes(site)
+
+
+def test_a_batch_waits_for_a_listener_that_is_halfway_to_being_dropped(site):
+    """Salt's write alone may outrun the listener, since the other parts leave it more CPU."""
+    by_events = compat.runs_on_asyncio()
+    lag = {"megabytes": 2, "events": MAX_EVENTS // 2} if by_events else {"megabytes": 6}
+
+    def has_waited():
+        """A listener does not count if a busy machine keeps it from reading for ten seconds."""
+        with lagging_listener(site, **lag) as listener:
+            before = next_report(site)["wait_seconds"]
+            listener.recv(300_000, socket.MSG_WAITALL)
+            site.fire("test/held", range(100))
+            return next_report(site)["wait_seconds"] - before >= 99 * writer.WAIT_AT_RISK
+
+    wait_for(has_waited, "a batch that waits")
 
 
 def test_a_bus_over_tcp(scratch):

@@ -9,10 +9,13 @@ import math
 import mmap
 import os
 import time
+from collections.abc import Callable
 
 #: The length of each table. A collision only ends a wait early, or at worst loses a count.
 _SLOTS = 1024
 _POLL_SECONDS = 0.001
+#: In seconds. A listener that has been behind for longer is slow, and not just waiting for a CPU.
+_BRIEF_LAG = 1.0
 
 
 def _shared_floats(count: int) -> memoryview[float]:
@@ -41,25 +44,33 @@ class Flow:
         self.wait_seconds = Counter()
         #: Zero at first, so that writers leave the work to Salt until the publisher has reported.
         self._behind_since = _shared_floats(1)
+        self._is_at_risk = _shared_floats(1)
         #: The hashes of the events that writers wait for. Forked processes hash alike.
         self._awaited = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("q")
 
-    def set_behind_since(self, moment: float) -> None:
-        """Record the monotonic time since which a listener is behind, or infinity if none is."""
-        self._behind_since[0] = moment
+    def report(self, behind_since: float, *, is_at_risk: bool) -> None:
+        """Record the monotonic time since which a listener is behind, or infinity if none is.
+
+        `is_at_risk` says that a listener which still reads is halfway to being dropped.
+        """
+        self._behind_since[0], self._is_at_risk[0] = behind_since, float(is_at_risk)
 
     def is_clear(self) -> bool:
         """Return whether every listener keeps up."""
         return self._behind_since[0] == math.inf
 
-    def wait_for_listeners(self, seconds: float, *, patience: float) -> float:
-        """Wait up to `seconds` for every listener to catch up, and return the time that it took.
+    def wait_out_brief_lag(self, seconds: float) -> float:
+        """Wait up to `seconds` for listeners that have just fallen behind. Return the wait."""
+        return self._wait(lambda now: 0 <= now - self._behind_since[0] < _BRIEF_LAG, seconds)
 
-        A listener that has been behind for longer than `patience` is not waited for.
-        """
+    def wait_out_risk(self, seconds: float) -> float:
+        """Wait up to `seconds` until no listener is at risk. Return the wait."""
+        return self._wait(lambda _: bool(self._is_at_risk[0]), seconds)
+
+    def _wait(self, must_wait: Callable[[float], bool], seconds: float) -> float:
         began = now = time.monotonic()
-        while not self.is_clear() and now < min(began + seconds, self._behind_since[0] + patience):
-            time.sleep(5 * _POLL_SECONDS)
+        while must_wait(now) and now < began + seconds:
+            time.sleep(min(5 * _POLL_SECONDS, began + seconds - now))
             now = time.monotonic()
         self.wait_seconds.add(now - began)
         return now - began

@@ -21,29 +21,58 @@ _CHECK_INTERVAL, _REPORT_DELAY = 0.01, 1.0
 #: A socket may buffer megabytes, as TCP's do. Its listener is behind long before that is full.
 _MAX_UNREAD_BYTES = 256 * 1024
 _MAX_REPORTED = 10
+#: In seconds. A listener that has read nothing for this long is left for Salt to drop.
+_STUCK_AFTER = 10
 
 _INT = struct.Struct("i")
 #: ``struct ucred`` of unix(7): the pid, the user and the group.
 _CREDENTIALS = struct.Struct("iII")
 
 
+class _Lag:
+    """One listener that is behind. The times are monotonic."""
+
+    def __init__(self, stream: Any, now: float) -> None:
+        self.since = self._read_at = now
+        self._stream = stream
+        self._bytes_read = stream._total_write_done_index
+
+    def is_at_risk(self, now: float, max_events: float) -> bool:
+        """Return whether the listener still reads, and is halfway to one of Salt's limits."""
+        stream = self._stream
+        if self._bytes_read != stream._total_write_done_index:
+            self._bytes_read, self._read_at = stream._total_write_done_index, now
+        by_events = len(stream._write_futures) / max_events
+        unsent_bytes = stream._total_write_index - self._bytes_read
+        by_bytes = unsent_bytes / (stream.max_write_buffer_size or math.inf)
+        return bool(max(by_events, by_bytes) >= 0.5) and now - self._read_at < _STUCK_AFTER
+
+
 class Monitor:
     """Keeps `Flow` and the status up to date.
 
-    `streams` returns the publisher's Tornado stream to each listener. A listener that has been
-    behind for `ignore_after` seconds no longer slows the writers down.
+    `streams` returns the publisher's Tornado stream to each listener. Salt drops a listener that is
+    `max_events` behind. One that has been behind for `ignore_after` seconds no longer slows the
+    writers down.
     """
 
     def __init__(
-        self, flow: Flow, streams: Callable[[], Iterable[Any]], io_loop: Any, ignore_after: float
+        self,
+        flow: Flow,
+        streams: Callable[[], Iterable[Any]],
+        io_loop: Any,
+        *,
+        max_events: float = math.inf,
+        ignore_after: float = math.inf,
     ) -> None:
         self._flow = flow
         self._streams = streams
         self._io_loop = io_loop
+        self._max_events = max_events
         self._ignore_after = ignore_after
         self._published = 0
-        #: For each stream whose listener is behind, the monotonic time since when.
-        self._behind: dict[Any, float] = {}
+        #: The listeners that are behind, by their stream.
+        self._behind: dict[Any, _Lag] = {}
         self._is_check_due = self._is_report_due = False
 
     def on_event(self, event: bytes) -> None:
@@ -56,17 +85,21 @@ class Monitor:
     def _check(self) -> None:
         now = time.monotonic()
         behind = filter(_is_behind, self._streams())
-        self._behind = {stream: self._behind.get(stream, now) for stream in behind}
-        heeded = [since for since in self._behind.values() if now - since < self._ignore_after]
-        self._flow.set_behind_since(min(heeded, default=math.inf))
+        self._behind = {stream: self._behind.get(stream) or _Lag(stream, now) for stream in behind}
+        heeded = [lag for lag in self._behind.values() if now - lag.since < self._ignore_after]
+        at_risk = [lag for lag in heeded if lag.is_at_risk(now, self._max_events)]
+        since = min((lag.since for lag in heeded), default=math.inf)
+        self._flow.report(since, is_at_risk=bool(at_risk))
         if heeded and not self._is_check_due:
             self._is_check_due = True
             self._io_loop.call_later(_CHECK_INTERVAL, self._check_again)
 
     def _check_again(self) -> None:
         self._is_check_due = False
+        before = self._behind.keys()
         self._check()
-        self._report_soon()
+        if self._behind.keys() != before:
+            self._report_soon()
 
     def _report_soon(self) -> None:
         if not self._is_report_due:
@@ -77,14 +110,15 @@ class Monitor:
         self._is_report_due = False
         self._check()
         epoch = time.time() - time.monotonic()
-        slowest = sorted(self._behind.items(), key=lambda item: item[1])[:_MAX_REPORTED]
+        slowest = sorted(self._behind.items(), key=lambda item: item[1].since)[:_MAX_REPORTED]
         status = {
             "published": self._published,
             "written_directly": int(self._flow.written_directly.total()),
             "wait_seconds": self._flow.wait_seconds.total(),
             "listeners": len(list(self._streams())),
             "slow_listeners": [
-                {"pid": _pid_of(stream.socket), "since": epoch + since} for stream, since in slowest
+                {"pid": _pid_of(stream.socket), "since": epoch + lag.since}
+                for stream, lag in slowest
             ],
         }
         if daemon.current:

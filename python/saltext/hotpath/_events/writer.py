@@ -25,6 +25,12 @@ from saltext.hotpath._events.flow import Flow
 EVENTS_IN_A_WRITE = 64
 #: In seconds: how long one batch may wait for listeners in all, and one write for the publisher.
 MAX_WAIT = 1.0
+#: In seconds for each event: about what a direct write saves. A batch may spend that on waiting for
+#: a listener that has just fallen behind, so the worker is busy for no longer than on stock.
+_SAVED = 0.0005
+#: In seconds for each event: how long a write waits for a listener that is at risk of being dropped.
+#: That is several times what Salt's write takes, so a listener that nearly keeps up with it gains.
+WAIT_AT_RISK = 0.004
 
 
 class _Batch:
@@ -35,7 +41,16 @@ class _Batch:
         #: The keyword arguments of Salt's write, which are the same for each event.
         self.options: dict[str, Any] = {}
         self.wait_left = MAX_WAIT
+        self.seconds_saved = 0.0
         self.is_publisher_stalled = False
+
+    def wait_for_listeners(self, flow: Flow, count: int) -> None:
+        """Wait, if a listener needs it, before `count` events are written."""
+        self.seconds_saved += count * _SAVED
+        waited = flow.wait_out_brief_lag(min(self.seconds_saved, self.wait_left))
+        self.seconds_saved -= waited
+        self.wait_left -= waited
+        self.wait_left -= flow.wait_out_risk(min(count * WAIT_AT_RISK, self.wait_left))
 
 
 class Writer:
@@ -107,7 +122,7 @@ class Writer:
     def _write_paced(self, events: list[bytes], batch: _Batch) -> bool:
         if len(events) == 1:
             return self._write_directly(self._bus.pusher, events, batch.options)
-        batch.wait_left -= self._flow.wait_for_listeners(batch.wait_left, patience=MAX_WAIT)
+        batch.wait_for_listeners(self._flow, len(events))
         self._flow.expect(events[-1])
         if not self._write_directly(self._bus.pusher, events, batch.options):
             return False

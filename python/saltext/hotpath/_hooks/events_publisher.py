@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 #: Salt 3006 keeps a listener that never reads, unless ``ipc_write_buffer`` is set. After this many
 #: seconds, when later Salts would have dropped it, such a listener no longer counts.
 _IGNORE_AFTER = 60
+#: Salt 3008's default. It also keeps a listener well within 3007's limit, which is a time.
+_MAX_EVENTS = 10_000
 
 
 def wrap(module: ModuleType) -> None:
@@ -51,7 +53,7 @@ def _give_up(flow: Flow, error: Exception) -> None:
     from saltext.hotpath._core import parts
 
     _events.current = None
-    flow.set_behind_since(0)
+    flow.report(0, is_at_risk=False)
     parts.stand_down(_events.PART, f"the event bus's publisher is not as expected ({error!r})")
 
 
@@ -61,11 +63,13 @@ def _monitor_of_channel(channel: Any, flow: Flow) -> Monitor:
     def streams() -> list[Any]:
         return [client.stream for client in channel.transport.pub_server.clients]
 
-    return Monitor(flow, streams, channel.io_loop, ignore_after=math.inf)
+    # To Salt's queue, a size below 1 is no limit.
+    max_events = max(channel.opts.get("pub_server_write_queue_size", _MAX_EVENTS), 0) or math.inf
+    return Monitor(flow, streams, channel.io_loop, max_events=max_events)
 
 
 def _monitor_of_publisher(process: Any, flow: Flow) -> Monitor:
     from saltext.hotpath._events.listeners import Monitor
 
     ignore_after = math.inf if process.opts.get("ipc_write_buffer") else _IGNORE_AFTER
-    return Monitor(flow, lambda: process.publisher.streams, process.io_loop, ignore_after)
+    return Monitor(flow, lambda: process.publisher.streams, process.io_loop, ignore_after=ignore_after)

@@ -7,6 +7,7 @@ limit on a listener's backlog is a tenth of the flood, as its default is of the 
 """
 
 import os
+import re
 import statistics
 import sys
 import time
@@ -38,7 +39,8 @@ def flood(master, minion, paths, expected_reactions):
         wait_for(has_arrived, "the flood", timeout=60 + len(paths) / 20, interval=2)
 
     def is_dropped():
-        return "discarding slow subscriber" in master.log()
+        # Salt logs the same, with another reason, for a client that leaves with events unread.
+        return re.search(r"discarding slow subscriber .*\(drain", master.log())
 
     with BusRecorder(master) as bus:
         used = cpu.seconds(master, deliver)

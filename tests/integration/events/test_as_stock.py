@@ -32,6 +32,11 @@ def sites():
         yield stock, ours
 
 
+def comparable(site, data):
+    """Remove the times from `data`, and the minion's token, which older Salts leave in a load."""
+    return TIMES.sub(b"", data.replace(site.fleet.token, b""))
+
+
 def frames_of(site, work, prefix):
     """Return the reply to `work` and the frames that it causes, with their stamps blanked."""
     # One stamp in a million falls on a whole second, and has no fraction. Its frame is shorter.
@@ -41,7 +46,7 @@ def frames_of(site, work, prefix):
             site.flush()
             frames = [frame for frame in site.bus.frames() if prefix.encode() in frame]
         if all(map(STAMP.search, frames)):
-            return reply, [TIMES.sub(b"", frame) for frame in frames]
+            return reply, [comparable(site, frame) for frame in frames]
     raise AssertionError("An event has no stamp.")
 
 
@@ -116,7 +121,7 @@ class Job:
         """Send a return, and list the cache. The return is then removed, so that it can repeat."""
         self.site.ask("_return", jid=self.jid, fun="test.ping", retcode=0, **{"return": True})
         files = {
-            str(path.relative_to(self.folder)): TIMES.sub(b"", path.read_bytes())
+            str(path.relative_to(self.folder)): comparable(self.site, path.read_bytes())
             for path in self.folder.rglob("*")
             if path.is_file()
         }

@@ -69,7 +69,7 @@ def job_returns(root, master):
     """Yield a measure of the returns of some of a job's simulated minions."""
     names = [f"web{number:04}.example.org" for number in range(MINIONS)]
 
-    def measure(_number):
+    def measure(number):
         with salt.client.LocalClient(mopts=master.opts) as client:
             job = client.run_job("web*", "test.ping")
         assert len(job["minions"]) == MINIONS
@@ -85,6 +85,8 @@ def job_returns(root, master):
 
         settle(master)
         seconds = cpu.seconds(master, send)
+        stored = list(master.root.glob("cache/jobs/*/*/web*/return.p"))
+        assert len(stored) == (number + 1) * RETURNS
         return seconds / RETURNS
 
     with Fleet(root / "fleet", master) as fleet:
@@ -93,7 +95,6 @@ def job_returns(root, master):
         members = [fleet.sign_in(name) for name in names[:RETURNS]]
         sockets = [fleet.connect() for _ in members]
         yield measure
-        assert len(list(master.root.glob("cache/jobs/*/*/web*/return.p"))) % RETURNS == 0
 
 
 @contextlib.contextmanager

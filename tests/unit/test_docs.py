@@ -116,6 +116,7 @@ FIXED_LIMITS = [
     ("src/git/fetch/submodules.rs", "MAX_NESTING"),
     ("src/request/broker/classify/scan.rs", "MAX_SCANNED"),
     ("src/request/broker/server/client.rs", "HANDSHAKE_TIMEOUT"),
+    ("python/saltext/hotpath/_events/writer.py", "MAX_WAIT"),
     ("src/python/codec/mod.rs", "MAX_DEPTH"),
 ]
 

@@ -23,7 +23,8 @@ MAX_EVENT_SIZE = 600_000
 
 @pytest.fixture(scope="module")
 def sites():
-    config = {"worker_threads": 1, "max_event_size": MAX_EVENT_SIZE}
+    # Salt would take a job that a test is still making, or has made old, for an expired one.
+    config = {"worker_threads": 1, "max_event_size": MAX_EVENT_SIZE, "keep_jobs_seconds": 0}
     with (
         scratch_folder() as root,
         running(root / "stock", **config) as stock,

@@ -24,11 +24,11 @@ from saltext.hotpath._events.flow import Flow
 #: before it notices.
 EVENTS_IN_A_WRITE = 64
 #: In seconds: how long one batch may wait for listeners in all, and one write for the publisher.
-MAX_WAIT = 1.0
+MAX_WAIT = 1
 #: In seconds for each event: about what a direct write saves. A batch may spend that on waiting for
 #: a listener that has just fallen behind, so the worker is busy for no longer than on stock.
 _SAVED = 0.0005
-#: In seconds for each event: how long a write waits for a listener that is at risk of being dropped.
+#: In seconds for each event: how long a write waits for a listener that Salt may soon drop.
 #: That is several times what Salt's write takes, so a listener that nearly keeps up with it gains.
 WAIT_AT_RISK = 0.004
 
@@ -40,7 +40,7 @@ class _Batch:
         self.events: list[bytes] = []
         #: The keyword arguments of Salt's write, which are the same for each event.
         self.options: dict[str, Any] = {}
-        self.wait_left = MAX_WAIT
+        self.wait_left: float = MAX_WAIT
         self.seconds_saved = 0.0
         self.is_publisher_stalled = False
 

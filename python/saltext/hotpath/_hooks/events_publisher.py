@@ -72,4 +72,6 @@ def _monitor_of_publisher(process: Any, flow: Flow) -> Monitor:
     from saltext.hotpath._events.listeners import Monitor
 
     ignore_after = math.inf if process.opts.get("ipc_write_buffer") else _IGNORE_AFTER
-    return Monitor(flow, lambda: process.publisher.streams, process.io_loop, ignore_after=ignore_after)
+    return Monitor(
+        flow, lambda: process.publisher.streams, process.io_loop, ignore_after=ignore_after
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import salt.payload
+import salt.utils.event
 import salt.utils.jid
 
 from tests.integration.events.support import running
@@ -62,10 +63,21 @@ def test_a_batch_gives_the_same_frames(sites, count):
     chance = random.Random(count)
     values = [None, 1.5, -(2**40), "é\n\n", b"\xff\x00", [], {"a": [{}]}, "x" * 5000]
     events = [
-        {"tag": f"test/é/{number}", "data": {"value": chance.choice(values)}}
+        {"tag": f"test/{chance.choice('aaaé')}/{number}", "data": {"value": chance.choice(values)}}
         for number in range(count)
     ]
     assert_alike(sites, lambda site: site.ask("_minion_event", events=events), count)
+
+
+def test_the_publisher_keeps_the_same_events_to_itself(sites):
+    def work(site):
+        with salt.utils.event.get_event("master", opts=site.master.opts, listen=False) as bus:
+            for tag in ("test/first", "cluster/peer/test/", "test/last"):
+                bus.fire_event({}, tag)
+        wait_for(lambda: site.bus.count("test/last"), "the last event")
+
+    stock, ours = (frames_of(site, work, "test/") for site in sites)
+    assert ours == stock
 
 
 def test_a_syndics_events_are_fired_under_both_tags(sites):

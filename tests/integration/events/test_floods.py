@@ -22,8 +22,12 @@ pytestmark = pytest.mark.oldest_and_newest
 
 #: A reaction that logs the number of its event.
 REACTION = "{% do salt.file.append(opts.root_dir ~ '/reacted', data.number | string) %}{}"
-#: Salt's limits on a listener's backlog. Salt 3006 has only the one in bytes.
-MAX_EVENTS, MAX_BYTES = 2_000, 8_000_000
+#: Salt's limit on a listener's backlog, and a lag of over half of it. Salt 3006 counts only bytes.
+LIMIT, RISKY_LAG = (
+    ({"pub_server_write_queue_size": 2_000}, {"events": 1_200})
+    if compat.runs_on_asyncio()
+    else ({"ipc_write_buffer": 8_000_000}, {"megabytes": 6})
+)
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +35,7 @@ def site():
     with scratch_folder() as root:
         (root / "react.sls").write_text(REACTION)
         reactor = [{"test/react": [str(root / "react.sls")]}]
-        limits = {"pub_server_write_queue_size": MAX_EVENTS, "ipc_write_buffer": MAX_BYTES}
-        with running(root, hotpath=True, worker_threads=2, reactor=reactor, **limits) as site:
+        with running(root, hotpath=True, worker_threads=2, reactor=reactor, **LIMIT) as site:
             yield site
 
 
@@ -114,12 +117,10 @@ def test_salt_sets_the_pace_while_a_listener_is_behind(site):
 
 def test_a_batch_waits_for_a_listener_that_is_halfway_to_being_dropped(site):
     """Salt's write alone may outrun the listener, since the other parts leave it more CPU."""
-    by_events = compat.runs_on_asyncio()
-    lag = {"megabytes": 2, "events": MAX_EVENTS // 2} if by_events else {"megabytes": 6}
 
     def has_waited():
         """A listener does not count if a busy machine keeps it from reading for ten seconds."""
-        with lagging_listener(site, **lag) as listener:
+        with lagging_listener(site, **RISKY_LAG) as listener:
             before = next_report(site)["wait_seconds"]
             listener.recv(300_000, socket.MSG_WAITALL)
             site.fire("test/held", range(100))

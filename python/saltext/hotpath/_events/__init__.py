@@ -1,8 +1,8 @@
 """The ``events`` part: makes events and job returns cheaper for a master.
 
 `writer` puts events on the bus without Salt's threads. `listeners` runs in the bus's publisher, and
-tells the writers through `flow` when to slow down. `job_cache` spares a return the read of its job.
-See ``docs/internals/events.md``.
+tells the writers through `flow` when to slow down. `groups` and `reader` make the way to a listener
+cheaper. `job_cache` spares a return the read of its job. See ``docs/internals/events.md``.
 """
 
 from __future__ import annotations

@@ -402,7 +402,10 @@ SEAMS: tuple[Seam, ...] = (
         "events",
         "salt.channel.server",
         "events_publisher",
-        wraps="MasterPubServerChannel.publish_payload",
+        replaces={"salt.channel.server": "MasterPubServerChannel.publish_payload"},
+        relies_on={
+            "salt.transport.tcp": "PublishServer.publish_payload PubServer.publish_payload",
+        },
         on_minions=False,
     ),
     Seam(

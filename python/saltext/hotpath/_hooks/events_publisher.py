@@ -1,7 +1,7 @@
 """Shows each event in the bus's publisher to the monitor of listeners, before Salt publishes it.
 
 The publisher is ``salt.utils.event.EventPublisher`` in Salt 3006, and from 3007 on it is
-``salt.channel.server.MasterPubServerChannel``.
+``salt.channel.server.MasterPubServerChannel``. Recent ones also get to send events in groups.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from saltext.hotpath import _events
+from saltext.hotpath._hooks import _shape
 
 if TYPE_CHECKING:
     from saltext.hotpath._events.flow import Flow
+    from saltext.hotpath._events.groups import Groups
     from saltext.hotpath._events.listeners import Monitor
 
 #: Salt 3006 keeps a listener that never reads, unless ``ipc_write_buffer`` is set. After this many
@@ -27,7 +29,10 @@ _MAX_EVENTS = 10_000
 
 def wrap(module: ModuleType) -> None:
     if publisher := vars(module).get("MasterPubServerChannel"):
-        publisher.publish_payload = _monitored(publisher.publish_payload, _monitor_of_channel)
+        publish = publisher.publish_payload
+        if "raw_payload" in _shape.parameters_of(publish):
+            publish = _grouped(publish)
+        publisher.publish_payload = _monitored(publish, _monitor_of_channel)
     elif publisher := vars(module).get("EventPublisher"):
         publisher.handle_publish = _monitored(publisher.handle_publish, _monitor_of_publisher)
 
@@ -46,6 +51,31 @@ def _monitored(stock: Any, create: Callable[[Any, Flow], Monitor]) -> Any:
         return stock(self, event, *args, **kwargs)
 
     return publish
+
+
+def _grouped(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def publish_payload(self: Any, load: Any, *args: Any, raw_payload: Any = None) -> Any:
+        if "_hotpath_groups" not in vars(self):
+            self._hotpath_groups = _groups_of(self)
+        if groups := self._hotpath_groups:
+            # Salt measures a listener's backlog in writes, so one that is behind gets no groups.
+            is_clear = _events.current and _events.current.is_clear()
+            if is_clear and raw_payload and groups.can_take(load):
+                return groups.add(raw_payload)
+            groups.end()
+        return stock(self, load, *args, raw_payload=raw_payload)
+
+    return publish_payload
+
+
+def _groups_of(channel: Any) -> Groups | None:
+    # A group could exceed ``ipc_write_buffer``, for which Salt drops the listener.
+    if not _events.current or any(map(channel.opts.get, ("cluster_id", "ipc_write_buffer"))):
+        return None
+    from saltext.hotpath._events.groups import Groups
+
+    return Groups(channel.transport)
 
 
 def _give_up(flow: Flow, error: Exception) -> None:

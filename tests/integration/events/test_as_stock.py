@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import salt.payload
+import salt.utils.event
 import salt.utils.jid
 
 from tests.integration.events.support import running
@@ -23,7 +24,8 @@ MAX_EVENT_SIZE = 600_000
 
 @pytest.fixture(scope="module")
 def sites():
-    config = {"worker_threads": 1, "max_event_size": MAX_EVENT_SIZE}
+    # Salt would take a job that a test is still making, or has made old, for an expired one.
+    config = {"worker_threads": 1, "max_event_size": MAX_EVENT_SIZE, "keep_jobs_seconds": 0}
     with (
         scratch_folder() as root,
         running(root / "stock", **config) as stock,
@@ -32,14 +34,22 @@ def sites():
         yield stock, ours
 
 
+def comparable(site, data):
+    """Remove the times from `data`, and the minion's token, which older Salts leave in a load."""
+    return TIMES.sub(b"", data.replace(site.fleet.token, b""))
+
+
 def frames_of(site, work, prefix):
     """Return the reply to `work` and the frames that it causes, with their stamps blanked."""
-    with BusRecorder(site.master) as site.bus:
-        reply = work(site)
-        site.flush()
-        frames = [frame for frame in site.bus.frames() if prefix.encode() in frame]
-    assert all(map(STAMP.search, frames))
-    return reply, [TIMES.sub(b"", frame) for frame in frames]
+    # One stamp in a million falls on a whole second, and has no fraction. Its frame is shorter.
+    for _ in range(2):
+        with BusRecorder(site.master) as site.bus:
+            reply = work(site)
+            site.flush()
+            frames = [frame for frame in site.bus.frames() if prefix.encode() in frame]
+        if all(map(STAMP.search, frames)):
+            return reply, [comparable(site, frame) for frame in frames]
+    raise AssertionError("An event has no stamp.")
 
 
 def assert_alike(sites, work, count, prefix="test/"):
@@ -53,10 +63,21 @@ def test_a_batch_gives_the_same_frames(sites, count):
     chance = random.Random(count)
     values = [None, 1.5, -(2**40), "é\n\n", b"\xff\x00", [], {"a": [{}]}, "x" * 5000]
     events = [
-        {"tag": f"test/é/{number}", "data": {"value": chance.choice(values)}}
+        {"tag": f"test/{chance.choice('aaaé')}/{number}", "data": {"value": chance.choice(values)}}
         for number in range(count)
     ]
     assert_alike(sites, lambda site: site.ask("_minion_event", events=events), count)
+
+
+def test_the_publisher_keeps_the_same_events_to_itself(sites):
+    def work(site):
+        with salt.utils.event.get_event("master", opts=site.master.opts, listen=False) as bus:
+            for tag in ("test/first", "cluster/peer/test/", "test/last"):
+                bus.fire_event({}, tag)
+        wait_for(lambda: site.bus.count("test/last"), "the last event")
+
+    stock, ours = (frames_of(site, work, "test/") for site in sites)
+    assert ours == stock
 
 
 def test_a_syndics_events_are_fired_under_both_tags(sites):
@@ -113,7 +134,7 @@ class Job:
         """Send a return, and list the cache. The return is then removed, so that it can repeat."""
         self.site.ask("_return", jid=self.jid, fun="test.ping", retcode=0, **{"return": True})
         files = {
-            str(path.relative_to(self.folder)): TIMES.sub(b"", path.read_bytes())
+            str(path.relative_to(self.folder)): comparable(self.site, path.read_bytes())
             for path in self.folder.rglob("*")
             if path.is_file()
         }

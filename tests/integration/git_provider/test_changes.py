@@ -98,6 +98,8 @@ def test_recurse_through_a_link_is_as_with_roots(site):
 
 
 def test_recurse_can_keep_the_links(site):
+    # Older Salts also write through a link to a file, and fail if its target comes later.
+    recurse(site, "kept/sub", "app/v7/sub")
     # Salt takes the links from its last backend only, so roots cannot be asked here.
     kept = recurse(site, "kept", "app/v7", keep_symlinks=True)
     assert kept == contents(site.states.path / "app/v7")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from saltext.hotpath._beacons import registry
 from tests.bench.other_watchers import WATCHERS
 from tests.bench.table import OURS, SIDES, STOCK, Table
 from tests.support.beacons import Ticker, inotify_descriptors
@@ -92,6 +93,8 @@ def measure_beacon(root, tree, directories, scale, side):
     options = {"mask": ["create"], "recurse": True, "auto_add": True}
     minion = Ticker(root, {"inotify": [{"files": {str(tree): options}}]}, hotpath=side == OURS)
     minion.salt.beacons["inotify.validate"](minion.opts["beacons"]["inotify"])
+    if side == OURS:
+        registry.for_minion(minion.opts, is_durable=True)  # With the journal, as in a daemon
 
     def cost_of_each(names):
         reported = []

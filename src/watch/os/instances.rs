@@ -22,9 +22,9 @@ use crate::watch::shared::Shared;
 /// The most instances for each [`Group`].
 const MAX_FOR_FILES: usize = 8;
 const MAX_FOR_DIRECTORIES: usize = 16;
-/// The pause between a wake-up and the read, so that one read gets many events of a burst. The
-/// kernel's queue takes longer than this to fill.
-const BATCHING_DELAY: Duration = Duration::from_millis(2);
+/// The pause between a wake-up and the read, so that one read gets many events of a burst. To fill
+/// the kernel's queue meanwhile takes two million events a second.
+const BATCHING_DELAY: Duration = Duration::from_millis(8);
 /// How many events the reader takes from one instance before it turns to the next.
 const EVENTS_PER_TURN: usize = 16_384;
 const DEFAULT_MAX_QUEUED_EVENTS: usize = 16_384;

@@ -30,7 +30,7 @@ from tests.support.beacons import inotify_descriptors
 from tests.support.daemons import Master, Minion, is_alive, scratch_folder
 from tests.support.waiting import wait_for
 
-ROUNDS = 64
+ROUNDS = 48
 STOCK, EMPTY, OFF, ON = "Not installed", "An empty extension", "Installed, but off", "Everything on"
 #: Each column's unit, and the factor that converts seconds or bytes to it.
 UNITS = {
@@ -109,7 +109,7 @@ class StartUp:
 
     def __init__(self, minion, events):
         self._minion, self._events = minion, events
-        self._began, self._watching_since = time.time(), None
+        self._began = time.time()
         minion.spawn()
 
     def figures(self):
@@ -118,13 +118,11 @@ class StartUp:
         if not started:
             return None
         supervisor, main, *jobs = processes = self._minion.processes()
-        if not self._watching_since:
-            self._watching_since = inotify_descriptors(main.pid) and time.monotonic()
-            return None
-        # The scheduler's first tick, which forks a job, comes just after the beacons' first tick.
-        if time.monotonic() < self._watching_since + 0.5 or any(map(is_alive, jobs)):
-            return None
         stamp = datetime.fromisoformat(started[0][1]["_stamp"]).replace(tzinfo=timezone.utc)
+        # The scheduler's first tick, which forks a job, comes a second after the start event.
+        is_early = time.time() < stamp.timestamp() + 1.5
+        if is_early or not inotify_descriptors(main.pid) or any(map(is_alive, jobs)):
+            return None
         with contextlib.suppress(psutil.NoSuchProcess):  # A job has just been reaped.
             return {
                 CPU: sum(map(cpu_time, processes)),

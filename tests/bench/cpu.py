@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import time
 
+import psutil
+
 _libc = ctypes.CDLL(None)
 
 
@@ -16,6 +18,15 @@ def by_process(node):
             with contextlib.suppress(OSError):
                 used[process.pid] = time.clock_gettime(clock.value)
     return used
+
+
+def with_ended_children(node):
+    """Return the CPU seconds of `node`'s processes and of their ended children, in ticks."""
+    total = 0
+    for process in node.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def seconds(node, work):

@@ -11,7 +11,6 @@ import shutil
 import sys
 import time
 
-import psutil
 import salt.client
 import salt.version
 
@@ -111,11 +110,7 @@ def highstates(root, master):
     def used():
         """Return the CPU seconds of the minion, with the jobs that have ended or still run."""
         wait_for(lambda: not any(map(is_alive, minion.processes()[2:])), "the jobs to end")
-        total = 0
-        for process in minion.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:4])
-        return total
+        return cpu.with_ended_children(minion)
 
     def measure(number):
         before = used()

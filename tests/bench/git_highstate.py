@@ -5,12 +5,10 @@ Usage: python -m tests.bench.git_highstate [SCALE], which multiplies the files.
 The master is stock with pygit2, or has ``hotpath: true``. The minion is always stock.
 """
 
-import contextlib
 import sys
 import time
 
-import psutil
-
+from tests.bench.cpu import with_ended_children
 from tests.bench.git_common import (
     Sample,
     compare_sides,
@@ -54,20 +52,12 @@ def formulas(root, scale):
     return urls, managed
 
 
-def cpu_time(master):
-    total = 0
-    for process in master.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])
-    return total
-
-
 def wait_until_idle(master):
     """Wait for the master's CPU use to drop, so that its start-up is not measured."""
     for _ in range(120):
-        before = cpu_time(master)
+        before = with_ended_children(master)
         time.sleep(1)
-        if cpu_time(master) - before < 0.1:
+        if with_ended_children(master) - before < 0.1:
             return
 
 
@@ -87,9 +77,9 @@ def measure(side, scale):
             for run in RUNS:
                 wait_until_idle(master)
                 progress(f"  the {run} run")
-                cpu, start = cpu_time(master), time.monotonic()
+                cpu, start = with_ended_children(master), time.monotonic()
                 states = minion.ask("state.highstate", timeout=1800).values()
-                cpu, wall = cpu_time(master) - cpu, time.monotonic() - start
+                cpu, wall = with_ended_children(master) - cpu, time.monotonic() - start
                 outcomes = [(state["result"], bool(state["changes"])) for state in states]
                 assert outcomes == [(True, run == "first")] * len(managed)
                 assert all(
